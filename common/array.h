@@ -1,0 +1,35 @@
+/* Growable arrays, which start zeroed. Reserving can fail and appending cannot, so a caller can secure
+ * all of its room before it changes anything. */
+#pragma once
+
+#include <assert.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define ARRAY(type)             \
+    struct {                    \
+        typeof(type) *items;    \
+        size_t count, capacity; \
+    }
+
+/* `items` is the address of the array's pointer, whatever its type. */
+static inline bool array_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes)
+{
+    if (needed <= *capacity) return true;
+    size_t grown = needed > 2 * *capacity ? needed : 2 * *capacity;
+    void *memory;
+    memcpy(&memory, items, sizeof memory);
+    memory = reallocarray(memory, grown, item_bytes);
+    if (!memory) return false;
+    memcpy(items, &memory, sizeof memory);
+    *capacity = grown;
+    return true;
+}
+
+/* Makes room for `more` items; false if memory ran out. */
+#define array_reserve(array, more) \
+    array_grow(&(array)->items, &(array)->capacity, (array)->count + (more), sizeof(typeof(*(array)->items)))
+#define array_append(array, ...) \
+    (assert((array)->count < (array)->capacity), (array)->items[(array)->count++] = (__VA_ARGS__))
+#define array_free(array) (free((array)->items), memset((array), 0, sizeof *(array)))

@@ -1,0 +1,103 @@
+#include "store/workers.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base.h"
+
+struct job {
+    void (*work)(void *context, size_t item);
+    void *context;
+    size_t count, batch;
+    atomic_size_t next;
+};
+
+struct workers {
+    pthread_mutex_t lock;
+    pthread_cond_t posted, left;
+    struct job *job; /* NULL once it has no items left to take */
+    unsigned busy, started;
+    bool stopping;
+    pthread_t threads[];
+};
+
+static void take_items(struct job *job)
+{
+    for (size_t first; (first = atomic_fetch_add(&job->next, job->batch)) < job->count;)
+        for (size_t i = first; i < MIN(first + job->batch, job->count); i++) job->work(job->context, i);
+}
+
+static void *worker_main(void *argument)
+{
+    struct workers *workers = argument;
+    pthread_mutex_lock(&workers->lock);
+    while (!workers->stopping) {
+        struct job *job = workers->job;
+        if (!job) {
+            pthread_cond_wait(&workers->posted, &workers->lock);
+            continue;
+        }
+        workers->busy++;
+        pthread_mutex_unlock(&workers->lock);
+        take_items(job);
+        pthread_mutex_lock(&workers->lock);
+        workers->job = NULL;
+        if (--workers->busy == 0) pthread_cond_signal(&workers->left);
+    }
+    pthread_mutex_unlock(&workers->lock);
+    return NULL;
+}
+
+ps_status workers_start(unsigned threads, struct workers **out, ps_error *err)
+{
+    struct workers *workers = calloc(1, sizeof *workers + threads * sizeof(pthread_t));
+    if (!workers) return ps_fail_memory(err, "worker threads");
+    pthread_mutex_init(&workers->lock, NULL);
+    pthread_cond_init(&workers->posted, NULL);
+    pthread_cond_init(&workers->left, NULL);
+    for (; workers->started + 1 < threads; workers->started++) {
+        int failure = pthread_create(&workers->threads[workers->started], NULL, worker_main, workers);
+        if (!failure) continue;
+        workers_stop(workers);
+        return ps_fail(err, PS_NO_MEMORY, "cannot start %u threads: %s", threads, strerror(failure));
+    }
+    *out = workers;
+    return PS_OK;
+}
+
+void workers_stop(struct workers *workers)
+{
+    if (!workers) return;
+    pthread_mutex_lock(&workers->lock);
+    workers->stopping = true;
+    pthread_cond_broadcast(&workers->posted);
+    pthread_mutex_unlock(&workers->lock);
+    for (unsigned i = 0; i < workers->started; i++) pthread_join(workers->threads[i], NULL);
+    free(workers);
+}
+
+unsigned workers_threads(const struct workers *workers)
+{
+    return workers->started + 1;
+}
+
+void workers_run(struct workers *workers, size_t count, void (*work)(void *context, size_t item),
+                 void *context)
+{
+    size_t batch = MAX(count / (32 * (size_t)workers_threads(workers)), 1);
+    struct job job = {.work = work, .context = context, .count = count, .batch = batch};
+    pthread_mutex_lock(&workers->lock);
+    workers->job = &job;
+    pthread_mutex_unlock(&workers->lock);
+    pthread_cond_broadcast(&workers->posted);
+
+    take_items(&job);
+
+    /* A worker that has not woken by now is not waited for. */
+    pthread_mutex_lock(&workers->lock);
+    workers->job = NULL;
+    while (workers->busy) pthread_cond_wait(&workers->left, &workers->lock);
+    pthread_mutex_unlock(&workers->lock);
+}
