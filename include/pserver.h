@@ -2,9 +2,9 @@
  *
  * Errors:  a call returns a ps_status and, unless `err` is NULL, fills *err with the same code and a
  *          sentence. The library never exits, aborts or raises a signal.
- * Memory:  the caller owns every argument, and may reuse it when the call returns.
- * Threads: any thread may use a client; its calls run one at a time. After fork(), the child's copy
- *          opens a connection of its own.
+ * Memory:  the caller owns every argument, and may reuse it when the call returns, unless it says otherwise.
+ * Threads: any threads may use a client at once; the server takes its calls in the order they were made.
+ *          After fork(), the child's copy opens a connection of its own.
  * Retries: a call reconnects and resends by itself until its deadline. A push applies at most once.
  * Structs that begin with `size` only ever grow at their end; start them from their macro. */
 #ifndef PSERVER_H
@@ -94,8 +94,8 @@ typedef struct {
     /* The server's token, or a file that holds it. Default: PSERVER_TOKEN. */
     const char *token;
     const char *token_file;
-    /* Receives the few lines that the library logs, which otherwise go to stderr. It runs inside a
-     * call on this client, so it must not make another. */
+    /* Receives the few lines that the library logs, which otherwise go to stderr. It may run on any
+     * thread, and must not call the library. */
     void (*log)(void *context, const char *line);
     void *log_context;
 } ps_options;
@@ -106,7 +106,7 @@ typedef struct {
 /* `address` is "HOST:PORT", "[IPV6]:PORT" or "HOST" (port 20134); `options` may be NULL. Waits until the
  * deadline for the server to come up. On failure *out is NULL and there is nothing to close. */
 PS_API ps_status ps_connect(const char *address, const ps_options *options, ps_client **out, ps_error *err);
-/* Accepts NULL. No other call on the client may be running. */
+/* Waits for the requests in flight, and frees them. Accepts NULL. No other call on it may be running. */
 PS_API void ps_close(ps_client *client);
 
 /* ---- Declaring a model ---- */
@@ -199,8 +199,8 @@ typedef struct {
 /* clang-format on */
 
 /* One step: all of the gradients are applied, or none. PS_OK means applied once, and on disk by the next
- * checkpoint. After PS_TIMEOUT or PS_EXPIRED the outcome is unknown; after any other error nothing
- * changed, unless its text says that the push was applied. `options` may be NULL. */
+ * checkpoint. After an error nothing changed, unless its text says that the push was, or may have
+ * been, applied, as it may after PS_TIMEOUT. `options` may be NULL. */
 PS_API ps_status ps_push(ps_client *client, const ps_gradient *gradients, size_t count,
                          const ps_push_options *options, ps_error *err);
 /* Reads all of `tensors` from one step. If there is no model yet, waits for another trainer's ps_init. */
@@ -209,6 +209,22 @@ PS_API ps_status ps_pull(ps_client *client, const ps_tensor *tensors, size_t cou
 PS_API ps_status ps_push_pull(ps_client *client, const ps_gradient *gradients, size_t gradient_count,
                               const ps_tensor *tensors, size_t tensor_count, const ps_push_options *options,
                               ps_error *err);
+
+/* The same three calls, without waiting: each starts a request, which a thread of the library carries on
+ * while the caller computes. The tensors' values stay in use until ps_wait; nothing else does. Starting
+ * blocks only while the request made 256 before this one is still in flight. On failure *out is NULL. */
+typedef struct ps_request ps_request;
+PS_API ps_status ps_start_push(ps_client *client, const ps_gradient *gradients, size_t count,
+                               const ps_push_options *options, ps_request **out, ps_error *err);
+PS_API ps_status ps_start_pull(ps_client *client, const ps_tensor *tensors, size_t count, ps_request **out,
+                               ps_error *err);
+PS_API ps_status ps_start_push_pull(ps_client *client, const ps_gradient *gradients, size_t gradient_count,
+                                    const ps_tensor *tensors, size_t tensor_count,
+                                    const ps_push_options *options, ps_request **out, ps_error *err);
+/* Returns what the blocking call would have, and frees the request. */
+PS_API ps_status ps_wait(ps_request *request, ps_error *err);
+/* Whether ps_wait would return at once. */
+PS_API bool ps_test(ps_request *request);
 
 /* The server's step in its latest answer to this client: after a pull, the step that was pulled. */
 PS_API uint64_t ps_step(ps_client *client);

@@ -84,6 +84,13 @@ ps_status optimizer_from_public(const ps_optimizer *given, struct optimizer *out
     return optimizer_from_settings(given->rule, settings, SETTING_COUNT, out, err);
 }
 
+size_t optimizer_settings_used(const struct optimizer *optimizer)
+{
+    size_t count = SETTING_COUNT;
+    while (count && optimizer->setting[count - 1] == 0) count--;
+    return count;
+}
+
 bool optimizer_equal(const struct optimizer *a, const struct optimizer *b)
 {
     bool equal = a->rule == b->rule;

@@ -26,6 +26,8 @@ ps_status optimizer_from_settings(uint32_t rule, const double *settings, size_t 
 /* As above. NULL gives NO_RULE. */
 ps_status optimizer_from_public(const ps_optimizer *given, struct optimizer *out, ps_error *err);
 
+/* How many settings there are without the zeros at the end. */
+size_t optimizer_settings_used(const struct optimizer *optimizer);
 bool optimizer_equal(const struct optimizer *a, const struct optimizer *b);
 /* Writes, for instance, "SGD(lr=0.1, momentum=0.9)", and returns `text`. */
 const char *optimizer_describe(const struct optimizer *optimizer, char text[OPTIMIZER_TEXT_BYTES]);
