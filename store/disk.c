@@ -1,0 +1,255 @@
+#include "store/disk.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "common/base.h"
+
+/* LMDB holds a transaction's values in memory until it commits. */
+#define TXN_BYTES (16 * MIB)
+/* More than a transaction can add to the file. */
+#define MAP_HEADROOM_BYTES (256 * MIB)
+
+/* The head is the one record that nothing else can stand in for, so there are two. */
+static const char head_keys[] = {'A', 'B'};
+enum { SEGMENT_PREFIX = 'S', SEGMENT_KEY_BYTES = 9, FREE_LIST_DBI = 0 };
+
+static uint64_t file_bytes(const struct disk *disk)
+{
+    struct stat status;
+    return fstatat(disk->folder->fd, disk->file_name, &status, 0) == 0 ? (uint64_t)status.st_size : 0;
+}
+
+static uint64_t free_bytes(const struct disk *disk)
+{
+    struct statvfs space;
+    return fstatvfs(disk->folder->fd, &space) == 0 ? (uint64_t)space.f_bavail * space.f_frsize : 0;
+}
+
+static ps_status status_of(const struct disk *disk, const char *stage, int rc, ps_error *err)
+{
+    if (!rc) return PS_OK;
+    if (rc == MDB_INVALID || rc == MDB_CORRUPTED || rc == MDB_PAGE_NOTFOUND || rc == MDB_VERSION_MISMATCH)
+        return ps_fail(err, PS_DAMAGED, "%s cannot be read (%s)", disk->file_name, mdb_strerror(rc));
+    /* LMDB reports a full disk as EIO. */
+    return ps_fail(err, PS_IO, "cannot %s %.300s/%s: %s (%" PRIu64 " MiB are free on its disk)", stage,
+                   disk->folder->path, disk->file_name, mdb_strerror(rc), free_bytes(disk) / MIB);
+}
+
+void disk_abort(struct disk *disk)
+{
+    if (disk->txn) mdb_txn_abort(disk->txn);
+    disk->txn = NULL;
+}
+
+void disk_close(struct disk *disk)
+{
+    disk_abort(disk);
+    if (disk->env) mdb_env_close(disk->env);
+    disk->env = NULL;
+}
+
+static int open_env(struct disk *disk)
+{
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "%s/%s", disk->folder->path, disk->file_name);
+    int rc = mdb_env_create(&disk->env);
+    if (rc) return rc;
+    rc = mdb_env_set_mapsize(disk->env, round_up(2 * (file_bytes(disk) + MAP_HEADROOM_BYTES), MIB));
+    /* MDB_NOLOCK: the folder's lock keeps other processes out. */
+    if (!rc) rc = mdb_env_open(disk->env, path, MDB_NOSUBDIR | MDB_NOLOCK, 0600);
+    if (rc) disk_close(disk);
+    return rc;
+}
+
+static bool map_is_short(const struct disk *disk)
+{
+    MDB_envinfo info;
+    MDB_stat pages;
+    return mdb_env_info(disk->env, &info) || mdb_env_stat(disk->env, &pages) ||
+           info.me_last_pgno * pages.ms_psize + MAP_HEADROOM_BYTES > info.me_mapsize;
+}
+
+static int begin(struct disk *disk, unsigned flags)
+{
+    if (disk->txn) return 0;
+    if (disk->env && map_is_short(disk)) disk_close(disk);
+    int rc = disk->env ? 0 : open_env(disk);
+    if (!rc) rc = mdb_txn_begin(disk->env, NULL, flags, &disk->txn);
+    if (!rc) rc = mdb_dbi_open(disk->txn, NULL, 0, &disk->dbi);
+    if (rc) disk_close(disk);
+    disk->txn_bytes = 0;
+    return rc;
+}
+
+static int commit(struct disk *disk)
+{
+    int rc = mdb_txn_commit(disk->txn);
+    disk->txn = NULL;         /* Even a failed commit frees the transaction, */
+    if (rc) disk_close(disk); /* and it may leave the environment unusable. */
+    return rc;
+}
+
+uint64_t disk_room(struct disk *disk)
+{
+    MDB_stat pages;
+    uint64_t room = free_bytes(disk), size = file_bytes(disk);
+    if (!disk->env || mdb_env_stat(disk->env, &pages)) return room;
+    uint64_t used = (pages.ms_branch_pages + pages.ms_leaf_pages + pages.ms_overflow_pages) * pages.ms_psize;
+    return room + size - MIN(used, size);
+}
+
+/* Goes wherever a later read or write could: to each record, by cursor and by key, and to the furthest
+ * byte of any value. */
+static int walk(MDB_txn *txn, MDB_dbi dbi, uint64_t most_records)
+{
+    MDB_cursor *cursor;
+    MDB_val key, value;
+    const volatile char *first = NULL, *last = NULL;
+    int rc = mdb_cursor_open(txn, dbi, &cursor);
+    while (!rc && !(rc = mdb_cursor_get(cursor, &key, &value, MDB_NEXT))) {
+        const char *begin = value.mv_data, *end = begin + MAX(value.mv_size, 1) - 1;
+        if (!first || begin < first) first = begin;
+        if (end > last) last = end;
+        if (!most_records-- || (dbi != FREE_LIST_DBI && mdb_get(txn, dbi, &key, &value))) rc = MDB_CORRUPTED;
+    }
+    if (first) (void)*first, (void)*last;
+    return rc == MDB_NOTFOUND ? 0 : rc;
+}
+
+static _Noreturn void probe_in_child(struct disk *disk)
+{
+    static const int fatal[] = {SIGSEGV, SIGBUS, SIGFPE, SIGABRT};
+    for (size_t i = 0; i < COUNT_OF(fatal); i++) signal(fatal[i], SIG_DFL);
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    dup2(open("/dev/null", O_WRONLY), STDERR_FILENO); /* LMDB prints its failed assertions. */
+    close(disk->folder->lock);                        /* If the parent is killed, its successor gets in. */
+    uint64_t most_records = file_bytes(disk) / 8;
+    int rc = begin(disk, MDB_RDONLY);
+    if (rc == EACCES || rc == EROFS || rc == EMFILE) _exit(0); /* Not damage: the parent will say what. */
+    if (!rc) rc = walk(disk->txn, FREE_LIST_DBI, most_records);
+    if (!rc) rc = walk(disk->txn, disk->dbi, most_records);
+    _exit(rc != 0);
+}
+
+ps_status disk_probe(const struct folder *folder, ps_error *err)
+{
+    signal(SIGCHLD, SIG_DFL); /* If our parent ignored it, there would be no status to wait for. */
+    pid_t child = fork();
+    if (child == 0) probe_in_child(&(struct disk){.folder = folder, .file_name = DATA_FILE});
+    int outcome;
+    if (child < 0 || TEMP_FAILURE_RETRY(waitpid(child, &outcome, 0)) < 0)
+        return ps_fail(err, PS_IO, "cannot start a process to check %.300s: %s", folder->path,
+                       strerror(errno));
+    if (!outcome) return PS_OK;
+    bool cut = WIFSIGNALED(outcome) && WTERMSIG(outcome) == SIGBUS;
+    return ps_fail(err, PS_DAMAGED, DATA_FILE " %s", cut ? "is cut short" : "is not a sound LMDB file");
+}
+
+ps_status disk_read_head(struct disk *disk, const void **data, size_t *bytes, ps_error *err)
+{
+    int rc = begin(disk, MDB_RDONLY);
+    if (rc) return status_of(disk, "open", rc, err);
+    for (size_t i = 0; i < COUNT_OF(head_keys); i++) {
+        MDB_val key = {1, (void *)&head_keys[i]}, value;
+        uint64_t checksum;
+        if (mdb_get(disk->txn, disk->dbi, &key, &value) || value.mv_size < sizeof checksum) continue;
+        memcpy(&checksum, value.mv_data, sizeof checksum);
+        *data = (const char *)value.mv_data + sizeof checksum;
+        *bytes = value.mv_size - sizeof checksum;
+        if (XXH3_64bits(*data, *bytes) == checksum) return PS_OK;
+    }
+    return ps_fail(err, PS_DAMAGED, "the list of checkpoints is missing or fails its checksum");
+}
+
+static MDB_val segment_key(uint64_t id, uint8_t bytes[SEGMENT_KEY_BYTES])
+{
+    bytes[0] = SEGMENT_PREFIX;
+    memcpy(bytes + 1, &(uint64_t){htobe64(id)}, sizeof id);
+    return (MDB_val){SEGMENT_KEY_BYTES, bytes};
+}
+
+ps_status disk_find(struct disk *disk, const struct segment *segment, const void **data, ps_error *err)
+{
+    uint8_t bytes[SEGMENT_KEY_BYTES];
+    MDB_val key = segment_key(segment->id, bytes), value = {0};
+    int rc = begin(disk, MDB_RDONLY);
+    if (!rc) rc = mdb_get(disk->txn, disk->dbi, &key, &value);
+    if (rc == MDB_NOTFOUND || (!rc && value.mv_size != segment->bytes))
+        return ps_fail(err, PS_DAMAGED, "segment %" PRIu64 " is missing or has the wrong size", segment->id);
+    *data = value.mv_data;
+    return status_of(disk, "read", rc, err);
+}
+
+static uint64_t checksum_of(const struct segment *segment, const void *data)
+{
+    return XXH3_64bits_withSeed(data, segment->bytes, segment->id);
+}
+
+ps_status segment_check(const struct segment *segment, const void *data, ps_error *err)
+{
+    if (checksum_of(segment, data) == segment->checksum) return PS_OK;
+    return ps_fail(err, PS_DAMAGED, "segment %" PRIu64 " fails its checksum", segment->id);
+}
+
+void segment_seal(struct segment *segment, const void *data)
+{
+    segment->checksum = checksum_of(segment, data);
+}
+
+ps_status disk_reserve(struct disk *disk, const struct segment *segment, void **room, ps_error *err)
+{
+    uint8_t bytes[SEGMENT_KEY_BYTES];
+    MDB_val key = segment_key(segment->id, bytes), value = {segment->bytes, NULL};
+    int rc = disk->txn && disk->txn_bytes >= TXN_BYTES ? commit(disk) : 0;
+    if (!rc) rc = begin(disk, 0);
+    if (!rc) rc = mdb_put(disk->txn, disk->dbi, &key, &value, MDB_RESERVE);
+    disk->txn_bytes += segment->bytes;
+    *room = value.mv_data;
+    return status_of(disk, "write", rc, err);
+}
+
+ps_status disk_sweep(struct disk *disk, const uint64_t *kept, size_t count, ps_error *err)
+{
+    MDB_cursor *cursor = NULL;
+    uint8_t first[SEGMENT_KEY_BYTES];
+    MDB_val key = segment_key(0, first);
+    size_t next = 0;
+    int rc = begin(disk, 0);
+    if (!rc) rc = mdb_cursor_open(disk->txn, disk->dbi, &cursor);
+    for (MDB_cursor_op move = MDB_SET_RANGE; !rc && !(rc = mdb_cursor_get(cursor, &key, NULL, move));
+         move = MDB_NEXT) {
+        uint64_t id;
+        if (key.mv_size != SEGMENT_KEY_BYTES) continue;
+        memcpy(&id, (const char *)key.mv_data + 1, sizeof id);
+        id = be64toh(id);
+        while (next < count && kept[next] < id) next++;
+        if (next == count || kept[next] != id) rc = mdb_cursor_del(cursor, 0);
+    }
+    if (cursor) mdb_cursor_close(cursor);
+    return status_of(disk, "prune", rc == MDB_NOTFOUND ? 0 : rc, err);
+}
+
+ps_status disk_commit_head(struct disk *disk, const void *data, size_t bytes, ps_error *err)
+{
+    uint64_t checksum = XXH3_64bits(data, bytes);
+    int rc = begin(disk, 0);
+    for (size_t i = 0; i < COUNT_OF(head_keys) && !rc; i++) {
+        MDB_val key = {1, (void *)&head_keys[i]}, value = {sizeof checksum + bytes, NULL};
+        rc = mdb_put(disk->txn, disk->dbi, &key, &value, MDB_RESERVE);
+        if (!rc) memcpy(mempcpy(value.mv_data, &checksum, sizeof checksum), data, bytes);
+    }
+    if (!rc) rc = commit(disk);
+    return status_of(disk, "write", rc, err);
+}

@@ -1,0 +1,24 @@
+/* Applying checked gradients: a plan that can fail and be dropped, then a run that changes the model. */
+#pragma once
+
+#include "store/tensors.h"
+
+struct replacement {
+    struct cell *cell;
+    uint32_t bytes_to_copy; /* 0 if the update writes all of it */
+};
+
+/* Starts zeroed, and keeps its memory from one push to the next. */
+struct plan {
+    ARRAY(struct update) on_cpu, on_gpu;
+    ARRAY(struct replacement) replacements;
+};
+
+enum plan_result { PLAN_READY, PLAN_NEEDS_PINS_RELEASED, PLAN_NO_MEMORY };
+
+/* `pin_room` is how many more bytes may be set aside for snapshots. `change` numbers this push. */
+enum plan_result plan_make(struct plan *plan, struct model *model, struct tensors gradients, float scale,
+                           int64_t pin_room, uint64_t change);
+/* Follows PLAN_READY. It fails only if a GPU does, which leaves the model unusable. */
+ps_status plan_run(struct plan *plan, struct model *model, struct tensors gradients, ps_error *err);
+void plan_free(struct plan *plan);
