@@ -1,0 +1,313 @@
+#include "client/pipeline.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "common/bounds.h"
+#include "common/wire/wire.pb-c.h"
+
+enum { MAX_PARTS = 1024 };
+/* A small reply arrives whole in one read of this size, and little of a large one is copied twice. */
+#define READ_AHEAD_BYTES (16 * KIB)
+#define FIRST_BACKOFF_NS (5 * NS_PER_MS)
+#define LONGEST_BACKOFF_NS (250 * NS_PER_MS)
+/* How often a call may lose a connection that had lasted, and still get a whole deadline afresh. */
+#define FRESH_DEADLINES 8
+
+void call_queue_append(struct call_queue *queue, struct call *call)
+{
+    call->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = call;
+    queue->last = call;
+}
+
+struct call *call_queue_take(struct call_queue *queue)
+{
+    struct call *call = queue->first;
+    if (call) queue->first = call->next;
+    return call;
+}
+
+static int64_t timeout_ns(const struct pipeline *pipeline)
+{
+    return pipeline->session.options.timeout_ms * NS_PER_MS;
+}
+
+static void start_sending(struct pipeline *pipeline, struct call *call)
+{
+    pipeline->sending = call;
+    if (call) pipeline->unsent = call_rewind(call);
+}
+
+static void expect(struct pipeline *pipeline, enum reply_stage stage, void *destination, size_t bytes)
+{
+    pipeline->stage = stage;
+    pipeline->destination = (struct iovec){destination, bytes};
+    pipeline->unreceived = (struct cursor){&pipeline->destination, &pipeline->destination + (bytes != 0), 0};
+}
+
+static void expect_header(struct pipeline *pipeline)
+{
+    expect(pipeline, AWAITING_HEADER, &pipeline->reply, sizeof pipeline->reply);
+}
+
+void pipeline_add(struct pipeline *pipeline, struct call *call)
+{
+    if (!pipeline->in_flight.first) pipeline->lull.since_ns = 0;
+    call->sent_after_step = pipeline->session.step;
+    call_queue_append(&pipeline->in_flight, call);
+    if (!pipeline->sending) start_sending(pipeline, call);
+}
+
+/* The rest of a call that ends before it has been sent cannot be sent, so the connection ends too. */
+static void finish_oldest(struct pipeline *pipeline)
+{
+    struct call *call = call_queue_take(&pipeline->in_flight);
+    if (pipeline->sending == call) {
+        session_disconnect(&pipeline->session);
+        pipeline->sending = NULL;
+    }
+    call_queue_append(&pipeline->finished, call);
+    pipeline->outage_since_ns = pipeline->next_attempt_ns = pipeline->backoff_ns = pipeline->breaks = 0;
+    pipeline->waiting_for[0] = '\0';
+    expect_header(pipeline);
+}
+
+void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
+{
+    ps_error kept = *cause;
+    session_disconnect(&pipeline->session);
+    for (struct call *call; (call = pipeline->in_flight.first);) {
+        const char *outcome = !call->pushes        ? ""
+                              : call->acknowledged ? "; the push was applied"
+                              : call->delivered ? "; the outcome is unknown: the push may have been applied"
+                                                : "; the push was not applied";
+        error_set(&call->error, kept.code, "%s: server %s: %.300s%s", call->action, pipeline->session.name,
+                  kept.text, outcome);
+        finish_oldest(pipeline);
+    }
+    pipeline->sending = NULL;
+}
+
+static void note_break(struct pipeline *pipeline, int failure)
+{
+    int64_t now = now_ns();
+    bool had_lasted =
+        now - pipeline->connected_ns > timeout_ns(pipeline) && pipeline->breaks++ < FRESH_DEADLINES;
+    if (!pipeline->outage_since_ns || had_lasted) pipeline->outage_since_ns = now;
+    error_set(&pipeline->outage_cause, PS_UNAVAILABLE, "the connection broke: %s", strerror(failure));
+    session_disconnect(&pipeline->session);
+}
+
+static void reconnect(struct pipeline *pipeline)
+{
+    struct session *session = &pipeline->session;
+    int64_t now = now_ns();
+    if (!pipeline->outage_since_ns) pipeline->outage_since_ns = now;
+    int64_t deadline = pipeline->outage_since_ns + timeout_ns(pipeline);
+    uint64_t resending_since_step = pipeline->in_flight.first->sent_after_step;
+    ps_error cause;
+    ps_status status =
+        session_connect(session, resending_since_step, MAX(deadline, now + timeout_ns(pipeline) / 8), &cause);
+    pipeline->next_attempt_ns = MIN(now_ns() + pipeline->backoff_ns, deadline);
+    pipeline->backoff_ns = MIN(MAX(2 * pipeline->backoff_ns, FIRST_BACKOFF_NS), LONGEST_BACKOFF_NS);
+    if (status == PS_UNAVAILABLE || status == PS_TIMEOUT) {
+        pipeline->outage_cause = cause;
+    } else if (status) {
+        pipeline_fail(pipeline, &cause);
+    } else {
+        for (struct call *call = pipeline->in_flight.first; call; call = call->next)
+            call->sent_after_step = MIN(call->sent_after_step, session->step);
+        pipeline->connected_ns = now_ns();
+        pipeline->lull.since_ns = 0;
+        start_sending(pipeline, pipeline->in_flight.first);
+        expect_header(pipeline);
+    }
+}
+
+static bool send_some(struct pipeline *pipeline)
+{
+    struct iovec parts[MAX_PARTS];
+    size_t count = cursor_gather(&pipeline->unsent, parts, MAX_PARTS);
+    for (struct call *call = pipeline->sending->next; call && count < MAX_PARTS / 8; call = call->next) {
+        struct cursor whole = call_rewind(call);
+        count += cursor_gather(&whole, parts + count, MAX_PARTS - count);
+    }
+    ssize_t sent = transport_send(&pipeline->session.stream.transport, parts, count);
+    if (sent < 0) note_break(pipeline, errno);
+    for (ssize_t left = sent; left > 0;) {
+        left -= (ssize_t)cursor_advance(&pipeline->unsent, NULL, (size_t)left);
+        if (pipeline->unsent.part != pipeline->unsent.end) break;
+        pipeline->sending->delivered = true;
+        start_sending(pipeline, pipeline->sending->next);
+    }
+    return sent > 0;
+}
+
+static ps_status take_header(struct pipeline *pipeline, ps_error *err)
+{
+    const struct frame *reply = &pipeline->reply;
+    uint64_t sequence = pipeline->in_flight.first->frame.sequence;
+    ps_status status = frame_check(reply, MAX_CONTROL_BYTES, err);
+    if (status) return status;
+    if (reply->sequence != sequence && reply->kind != FRAME_ERROR)
+        return ps_fail(err, PS_PROTOCOL, "got the reply to request %" PRIu64 ", expected %" PRIu64,
+                       reply->sequence, sequence);
+    arena_reset(&pipeline->session.arena, frame_allowance(reply));
+    void *control = arena_take(&pipeline->session.arena, frame_padded(reply->control_bytes));
+    if (!control) return ps_fail_memory(err, "a reply");
+    expect(pipeline, AWAITING_CONTROL, control, frame_padded(reply->control_bytes));
+    return PS_OK;
+}
+
+static void expect_payload(struct pipeline *pipeline, const struct call *call)
+{
+    pipeline->stage = AWAITING_PAYLOAD;
+    pipeline->unreceived = (struct cursor){call->in.items, call->in.items + call->in.count, 0};
+}
+
+/* A failure of the call's own, which leaves the rest of its reply unread. */
+static void abandon_oldest(struct pipeline *pipeline)
+{
+    session_disconnect(&pipeline->session);
+    finish_oldest(pipeline);
+}
+
+static ps_status take_control(struct pipeline *pipeline, ps_error *err)
+{
+    struct session *session = &pipeline->session;
+    struct call *call = pipeline->in_flight.first;
+    const struct frame *reply = &pipeline->reply;
+    const void *control = pipeline->destination.iov_base;
+    if (reply->kind == FRAME_ERROR) {
+        ps_status refusal = frame_decode_error(reply, control, &session->arena, &call->error);
+        if (refusal == PS_ROLLED_BACK) session_adopt_epoch(session, reply->epoch);
+        finish_oldest(pipeline);
+        return PS_OK;
+    }
+    bool is_progress = reply->kind == FRAME_PROGRESS;
+    if (!is_progress && (reply->kind != FRAME_REPLY || pipeline->sending == call))
+        return ps_fail(err, PS_PROTOCOL, "got a frame of kind %u, expected the reply to a whole request",
+                       reply->kind);
+    void *message;
+    ps_status status =
+        frame_decode(reply, control, is_progress ? &wire__progress__descriptor : call->type->reply,
+                     &session->arena, &message, err);
+    if (status) return status;
+    if (is_progress) {
+        snprintf(pipeline->waiting_for, sizeof pipeline->waiting_for, "%s",
+                 ((Wire__Progress *)message)->waiting_for);
+        expect_header(pipeline);
+    } else if (call->type->on_reply(call, session, reply, message, &call->error)) {
+        abandon_oldest(pipeline);
+    } else if (reply->payload_bytes != call->reply_bytes) {
+        return ps_fail(err, PS_PROTOCOL, "a reply has %" PRIu64 " bytes of tensors, expected %" PRIu64,
+                       reply->payload_bytes, call->reply_bytes);
+    } else {
+        expect_payload(pipeline, call);
+    }
+    return PS_OK;
+}
+
+static void take_payload(struct pipeline *pipeline)
+{
+    struct call *call = pipeline->in_flight.first;
+    if (call->type->on_filled && call->type->on_filled(call, &call->error))
+        abandon_oldest(pipeline);
+    else if (call->type->on_filled && call->in.count)
+        expect_payload(pipeline, call);
+    else
+        finish_oldest(pipeline);
+}
+
+/* Works through what has been read, as far as it goes. */
+static void digest(struct pipeline *pipeline)
+{
+    struct stream *stream = &pipeline->session.stream;
+    while (pipeline->in_flight.first && session_is_connected(&pipeline->session)) {
+        stream->in_start += cursor_advance(&pipeline->unreceived, stream->in + stream->in_start,
+                                           stream->in_end - stream->in_start);
+        if (pipeline->unreceived.part != pipeline->unreceived.end) return;
+        ps_error err;
+        if (pipeline->stage == AWAITING_PAYLOAD)
+            take_payload(pipeline);
+        else if ((pipeline->stage == AWAITING_HEADER ? take_header : take_control)(pipeline, &err))
+            pipeline_fail(pipeline, &err);
+    }
+}
+
+static bool receive_some(struct pipeline *pipeline)
+{
+    struct stream *stream = &pipeline->session.stream;
+    if (stream->in_start != stream->in_end) {
+        digest(pipeline);
+        return true;
+    }
+    struct iovec parts[MAX_PARTS];
+    size_t count =
+        pipeline->stage == AWAITING_HEADER ? 0 : cursor_gather(&pipeline->unreceived, parts, MAX_PARTS);
+    if (count < MAX_PARTS) parts[count++] = (struct iovec){stream->in, READ_AHEAD_BYTES};
+    ssize_t got = transport_receive(&stream->transport, parts, count);
+    if (got < 0) note_break(pipeline, errno);
+    if (got <= 0) return false;
+    stream->in_start = 0;
+    stream->in_end = (size_t)got;
+    if (pipeline->stage != AWAITING_HEADER)
+        stream->in_end -= cursor_advance(&pipeline->unreceived, NULL, (size_t)got);
+    digest(pipeline);
+    return true;
+}
+
+bool pipeline_pump(struct pipeline *pipeline)
+{
+    struct session *session = &pipeline->session;
+    if (!pipeline->in_flight.first || !session_is_connected(session)) return false;
+    bool moved = pipeline->sending && send_some(pipeline);
+    if (session_is_connected(session)) moved |= receive_some(pipeline);
+    if (moved) transport_end_lull(&session->stream.transport, &pipeline->lull);
+    return moved;
+}
+
+bool pipeline_spin(struct pipeline *pipeline)
+{
+    struct session *session = &pipeline->session;
+    return session_is_connected(session) && transport_spin(&session->stream.transport, &pipeline->lull);
+}
+
+static void wait_out_outage(struct pipeline *pipeline, int wake_fd)
+{
+    int64_t now = now_ns();
+    if (now < pipeline->next_attempt_ns) {
+        transport_sleep(&pipeline->session.stream.transport, 0, wake_fd, pipeline->next_attempt_ns - now);
+        return;
+    }
+    bool is_last = pipeline->outage_since_ns && now - pipeline->outage_since_ns >= timeout_ns(pipeline);
+    if (!is_last || !pipeline->backoff_ns) {
+        reconnect(pipeline);
+        return;
+    }
+    ps_error err;
+    error_set(&err, PS_TIMEOUT, "out of reach for %.1f s: %s", to_seconds(now - pipeline->outage_since_ns),
+              pipeline->outage_cause.text);
+    pipeline_fail(pipeline, &err);
+}
+
+void pipeline_wait(struct pipeline *pipeline, int wake_fd)
+{
+    if (!session_is_connected(&pipeline->session)) {
+        wait_out_outage(pipeline, wake_fd);
+        return;
+    }
+    int64_t left = pipeline->lull.since_ns + timeout_ns(pipeline) - now_ns();
+    if (left > 0) {
+        transport_sleep(&pipeline->session.stream.transport, pipeline->sending ? POLLIN | POLLOUT : POLLIN,
+                        wake_fd, left);
+        return;
+    }
+    ps_error err;
+    error_set(&err, PS_TIMEOUT, "no progress for %.1f s while waiting for %s",
+              to_seconds(timeout_ns(pipeline)),
+              pipeline->waiting_for[0] ? pipeline->waiting_for : "its answer");
+    pipeline_fail(pipeline, &err);
+}

@@ -1,0 +1,198 @@
+#include "client/session.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/bounds.h"
+#include "common/log.h"
+#include "common/text.h"
+#include "common/wire/wire.pb-c.h"
+
+enum { DEFAULT_TIMEOUT_MS = 30000, DEFAULT_WAIT_TIMEOUT_MS = 300000 };
+
+static ps_status settle_deadlines(ps_options *options, ps_error *err)
+{
+    const char *text = getenv("PSERVER_TIMEOUT");
+    double seconds;
+    if (!options->timeout_ms && text && *text) {
+        if (!text_to_number(text, &seconds) || seconds < 0.001 || seconds > 4e6)
+            return ps_fail(err, PS_INVALID,
+                           "PSERVER_TIMEOUT is '%.50s', expected seconds from 0.001 to 4000000", text);
+        options->timeout_ms = (uint32_t)(seconds * 1000);
+    }
+    if (!options->wait_timeout_ms)
+        options->wait_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_WAIT_TIMEOUT_MS;
+    if (!options->timeout_ms) options->timeout_ms = DEFAULT_TIMEOUT_MS;
+    return PS_OK;
+}
+
+ps_status session_init(struct session *session, const char *address, const ps_options *options, ps_error *err)
+{
+    *session = (struct session){.stream.transport.fd = -1};
+    if (options && options->size != sizeof *options)
+        return ps_fail(err, PS_INVALID,
+                       "the options have size %zu, expected %zu: start them from PS_OPTIONS_INIT",
+                       options->size, sizeof *options);
+    if (options) session->options = *options;
+    ps_options *settled = &session->options;
+    if (settled->trainer_id >= MAX_TRAINERS)
+        return ps_fail(err, PS_INVALID, "trainer_id is %u, expected one below %d", settled->trainer_id,
+                       MAX_TRAINERS);
+    ps_status status = address_parse(address, DEFAULT_PORT, &session->address, err);
+    if (!status) address_text(&session->address, session->name);
+    if (!status) status = settle_deadlines(settled, err);
+    if (!status) status = token_load(settled->token, settled->token_file, &session->token, err);
+    settled->token = settled->token_file = NULL;
+    return status ? status : id_random(&session->handle, err);
+}
+
+ps_status session_renew(struct session *session, ps_error *err)
+{
+    session_disconnect(session);
+    session->arena = (struct arena){0}; /* Another thread may have been changing it at the fork. */
+    session->pushes_applied = session->lost_pushes = 0;
+    return id_random(&session->handle, err);
+}
+
+void session_free(struct session *session)
+{
+    session_disconnect(session);
+    arena_free(&session->arena);
+    explicit_bzero(&session->token, sizeof session->token);
+}
+
+void session_disconnect(struct session *session)
+{
+    stream_close(&session->stream);
+}
+
+void session_adopt_epoch(struct session *session, uint64_t epoch)
+{
+    if (session->epoch != epoch) session->pushes_applied = 0;
+    session->epoch = epoch;
+}
+
+static int64_t patience_ns(struct stream *stream)
+{
+    return ((struct session *)stream)->greeting_deadline_ns - now_ns();
+}
+
+static ps_status ask(struct session *session, enum frame_kind kind, const void *question,
+                     const ProtobufCMessageDescriptor *type, void *answer, struct frame *reply, ps_error *err)
+{
+    const void *control;
+    ps_status status = stream_write_frame(&session->stream, (struct frame){.kind = kind}, question, err);
+    if (!status)
+        status =
+            stream_read_frame(&session->stream, MAX_HANDSHAKE_BYTES, &session->arena, reply, &control, err);
+    if (status == PS_TIMEOUT) return ps_fail(err, status, "it accepted the connection but does not answer");
+    if (status == PS_PROTOCOL && memcmp(&reply->magic, "HTTP", 4) == 0)
+        return ps_fail(
+            err, status,
+            "that port speaks HTTP; expected the trainers' port, by default one above the admin port");
+    if (status) return status;
+    if (reply->kind == FRAME_ERROR) return frame_decode_error(reply, control, &session->arena, err);
+    return frame_decode(reply, control, type, &session->arena, answer, err);
+}
+
+static ps_status say_hello(struct session *session, struct nonces *nonces, ps_error *err)
+{
+    Wire__Hello hello = WIRE__HELLO__INIT;
+    Wire__Challenge *challenge;
+    hello.version = PROTOCOL_VERSION;
+    hello.nonce = id_to_field(&nonces->client);
+    ps_status status = id_random(&nonces->client, err);
+    if (!status)
+        status = ask(session, FRAME_HELLO, &hello, &wire__challenge__descriptor, &challenge,
+                     &(struct frame){0}, err);
+    if (status) return status;
+    if (!id_from_field(challenge->nonce, &nonces->server))
+        return ps_fail(err, PS_PROTOCOL, "its challenge is malformed");
+    if (challenge->needs_token && !session->token.length)
+        return ps_fail(err, PS_DENIED,
+                       "it needs a token, and none was given: set PSERVER_TOKEN or the token option");
+    if (!challenge->needs_token && session->token.length)
+        return ps_fail(err, PS_DENIED,
+                       "a token was given, but this server has none, so it cannot be the one that was meant: "
+                       "start it with the token, or unset PSERVER_TOKEN here");
+    return PS_OK;
+}
+
+static void report_loss(struct session *session, uint64_t lost, uint64_t step)
+{
+    char line[ADDRESS_TEXT_BYTES + 160];
+    session->lost_pushes += lost;
+    snprintf(line, sizeof line,
+             "server %s went back to its checkpoint of step %" PRIu64 ": %" PRIu64
+             " of this client's pushes were lost",
+             session->name, step, lost);
+    if (session->options.log)
+        session->options.log(session->options.log_context, line);
+    else
+        log_line("%s", line);
+}
+
+static ps_status accept_welcome(struct session *session, const Wire__Welcome *welcome, uint64_t epoch,
+                                ps_error *err)
+{
+    struct id store_id;
+    char came[ID_TEXT_BYTES], expected[ID_TEXT_BYTES];
+    if (!id_from_field(welcome->store_id, &store_id))
+        return ps_fail(err, PS_PROTOCOL, "its welcome is malformed");
+    if (session->knows_store && id_compare(&store_id, &session->store_id) != 0)
+        return ps_fail(err, PS_WRONG_STORE,
+                       "it now serves store %s, expected %s, which this client has been using: restart the "
+                       "server with its earlier --data_dir",
+                       id_text(&store_id, came), id_text(&session->store_id, expected));
+    /* After an operator's change the old epoch stays, so that the next push is told. */
+    bool same_history = !session->knows_store || session->epoch >= welcome->oldest_epoch;
+    bool forgotten = !welcome->pushes_applied && session->last_push_step <= welcome->forgotten_step;
+    if (same_history && !forgotten && welcome->pushes_applied < session->pushes_applied)
+        report_loss(session, session->pushes_applied - welcome->pushes_applied, welcome->step);
+    if (same_history) session->epoch = epoch;
+    session->pushes_applied = MIN(session->pushes_applied, welcome->pushes_applied);
+    session->last_push_step = MIN(session->last_push_step, welcome->step);
+    session->step = welcome->step;
+    session->store_id = store_id;
+    session->knows_store = true;
+    return PS_OK;
+}
+
+static ps_status log_in(struct session *session, const struct nonces *nonces, uint64_t resending_since_step,
+                        ps_error *err)
+{
+    const struct token *token = &session->token;
+    uint8_t proof[PROOF_BYTES];
+    Wire__Login login = WIRE__LOGIN__INIT;
+    login.proof = (ProtobufCBinaryData){token->length ? sizeof proof : 0, proof};
+    login.handle = id_to_field(&session->handle);
+    login.trainer_id = session->options.trainer_id;
+    login.timeout_ms = session->options.timeout_ms;
+    login.wait_timeout_ms = session->options.wait_timeout_ms;
+    login.resending_since_step = resending_since_step;
+    Wire__Welcome *welcome;
+    struct frame reply;
+    ps_status status = token->length ? token_prove(token, PROVER_CLIENT, nonces, proof, err) : PS_OK;
+    if (!status)
+        status = ask(session, FRAME_LOGIN, &login, &wire__welcome__descriptor, &welcome, &reply, err);
+    if (status) return status;
+    if (token->length && !token_proof_holds(token, PROVER_SERVER, nonces, welcome->proof))
+        return ps_fail(err, PS_DENIED, "it cannot prove that it has the token");
+    return accept_welcome(session, welcome, reply.epoch, err);
+}
+
+ps_status session_connect(struct session *session, uint64_t resending_since_step, int64_t deadline_ns,
+                          ps_error *err)
+{
+    int fd;
+    struct nonces nonces;
+    session->greeting_deadline_ns = deadline_ns;
+    ps_status status = tcp_dial(&session->address, deadline_ns, &fd, err);
+    if (!status) status = stream_open(&session->stream, fd, patience_ns, err);
+    if (!status) status = say_hello(session, &nonces, err);
+    if (!status) status = log_in(session, &nonces, resending_since_step, err);
+    if (status) session_disconnect(session);
+    return status;
+}

@@ -1,0 +1,44 @@
+/* A handle's dealings with one server, which outlast any one connection to it. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/wire/stream.h"
+#include "common/wire/tcp.h"
+#include "common/wire/token.h"
+
+struct session {
+    struct stream stream; /* its descriptor is -1 between connections */
+    int64_t greeting_deadline_ns;
+    struct arena arena; /* for the reply in hand */
+
+    struct address address;
+    char name[ADDRESS_TEXT_BYTES];
+    struct token token;
+    ps_options options; /* with the deadlines filled in */
+
+    struct id handle, store_id;
+    bool knows_store;
+    uint64_t pushes_applied, last_push_step; /* as the server last acknowledged them */
+    _Atomic uint64_t epoch;                  /* that new requests carry */
+    _Atomic uint64_t step, lost_pushes;
+};
+
+ps_status session_init(struct session *session, const char *address, const ps_options *options,
+                       ps_error *err);
+/* Becomes a new handle, with no connection, as a forked child must. */
+ps_status session_renew(struct session *session, ps_error *err);
+void session_free(struct session *session);
+
+/* One attempt. PS_UNAVAILABLE and PS_TIMEOUT may pass; other errors last. */
+ps_status session_connect(struct session *session, uint64_t resending_since_step, int64_t deadline_ns,
+                          ps_error *err);
+void session_disconnect(struct session *session);
+
+static inline bool session_is_connected(const struct session *session)
+{
+    return session->stream.transport.fd >= 0;
+}
+
+/* The caller has learnt that the model was replaced, so its next pushes belong to the new one. */
+void session_adopt_epoch(struct session *session, uint64_t epoch);
