@@ -1,0 +1,48 @@
+/* One server: what its trainers' connections and its admin routes share. */
+#pragma once
+
+#include "common/wire/token.h"
+#include "server/budget.h"
+#include "server/checkpointer.h"
+#include "store/workers.h"
+
+struct server_options {
+    struct token token;
+    const char *save_dir; /* NULL for the store's "models" */
+    struct checkpointer_options checkpoints;
+    uint64_t pin_budget, request_budget; /* or AUTOMATIC_BUDGET */
+};
+
+enum server_phase { SERVER_LOADING, SERVER_RUNNING, SERVER_STOPPING };
+
+struct server_counters {
+    _Atomic uint64_t connections; /* now open */
+    _Atomic uint64_t pushes, pulls, refused_pushes, refused_connections, bytes_in, bytes_out;
+};
+
+struct server {
+    struct server_options options;
+    struct archive *archive;
+    char save_dir[PATH_MAX + 8]; /* absolute */
+    int64_t started_ns;
+    _Atomic enum server_phase phase;
+    struct server_counters counters;
+    struct budget budget;
+    pthread_mutex_t save_lock, statistics_lock; /* one reader of each kind at a time */
+
+    /* Set by server_load. */
+    struct block_source source;
+    struct store *store;
+    struct checkpointer *checkpointer;
+};
+
+/* The archive outlives the server. server_close follows whatever the result. */
+ps_status server_init(struct server *server, const struct server_options *options, struct archive *archive,
+                      ps_error *err);
+/* Resumes from the newest checkpoint, logs the first line, and moves to SERVER_RUNNING. */
+ps_status server_load(struct server *server, const struct backends *backends, struct workers *workers,
+                      ps_error *err);
+/* Takes the last checkpoint, once every connection and admin request has ended. */
+ps_status server_close(struct server *server, ps_error *err);
+/* PS_UNAVAILABLE, with the reason, unless it is running. */
+ps_status server_check_running(const struct server *server, ps_error *err);
