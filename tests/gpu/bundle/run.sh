@@ -4,7 +4,7 @@ set -eu
 
 bin=$(cd "$(dirname "$0")/bin" && pwd)
 export PSERVER_TEST_REQUIRE_GPU=1
-export PSERVER_TEST_GPU_SERVER="$bin/pserver" PSERVER_TEST_SERVER="$bin/pserver"
+export PSERVER_TEST_GPU_SERVER="$bin/pserver"
 
 # step TITLE COMMAND...
 step() {
