@@ -3,6 +3,8 @@ FASHION_MNIST_OBJECTS := $(call objects,$(call sources_in,examples/fashion_mnist
 
 .PHONY: examples examples-dependencies demo
 examples: $(FASHION_MNIST)
+# For tests/demo_test.sh.
+check-scripts: examples
 
 examples-dependencies:
 	$(Q)scripts/dependencies.sh check examples
