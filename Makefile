@@ -47,7 +47,7 @@ COMMON_OBJECTS := $(call objects,$(call sources_in,common common/optim common/wi
 PADDLE_OBJECTS := $(call objects,$(wildcard client/paddle.c))
 CLIENT_OBJECTS := $(filter-out $(PADDLE_OBJECTS),$(call objects,$(call sources_in,client)))
 SERVER_OBJECTS := $(call objects,$(call sources_in,store server http))
-CLI_OBJECTS := $(call objects,$(call sources_in,cli))
+CLI_OBJECTS := $(call objects,$(call sources_in,cli cli/bench))
 # Everything but main and the GPU back end, with its internal names: for the server and the tests.
 CORE := $(BUILD)/obj/core.a
 PSERVER := $(BUILD)/bin/pserver

@@ -12,6 +12,7 @@ static const struct {
     int (*run)(int argc, char **argv);
 } commands[] = {
     {"serve", "hold a model, train it with trainers' gradients, and checkpoint it", command_serve},
+    {"bench", "time steps, checkpoints and saves on this machine, or load a running server", command_bench},
     {"verify", "list a store's checkpoints and check every byte of them", command_verify},
     {"restore", "take a store back to one of its checkpoints", command_restore},
 };

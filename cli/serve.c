@@ -26,7 +26,6 @@ struct settings {
     const char *host, *http_host, *data_dir, *token_file;
     uint64_t port, http_port, threads, gpu_id, keep_checkpoints;
     int use_gpu;
-    uint64_t parallel_elements;
     struct server_options server;
 };
 
@@ -51,8 +50,8 @@ static bool parse(int argc, char **argv, struct settings *s, int *exit_code)
         .http_port = UNSET,
         .threads = default_threads(),
         .use_gpu = USE_GPU_AUTO,
-        .parallel_elements = DEFAULT_PARALLEL_ELEMENTS,
-        .server = {.checkpoints.interval_s = AUTOMATIC_INTERVAL,
+        .server = {.parallel_elements = DEFAULT_PARALLEL_ELEMENTS,
+                   .checkpoints.interval_s = AUTOMATIC_INTERVAL,
                    .pin_budget = AUTOMATIC_BUDGET,
                    .request_budget = AUTOMATIC_BUDGET},
     };
@@ -78,7 +77,7 @@ static bool parse(int argc, char **argv, struct settings *s, int *exit_code)
          "keep just the newest N (default: 2, and some from ten minutes, an hour and a day ago)", 1, 1000},
         {"threads", FLAG_INTEGER, &s->threads, "N",
          "that share one large update (default: the cores, up to 8)", 1, 1024},
-        {"enable_parallel_vector", FLAG_INTEGER, &s->parallel_elements, "ELEMENTS",
+        {"enable_parallel_vector", FLAG_INTEGER, &s->server.parallel_elements, "ELEMENTS",
          "the size from which an update is shared; 0 for never (default 1048576)", 0, MAX_TENSOR_ELEMENTS},
         {"use_gpu", FLAG_CHOICE, &s->use_gpu, "false|true|auto",
          "auto uses a card that passes a self-test, for large parameters; true, for all (default auto)", 0,
@@ -169,7 +168,7 @@ static ps_status run(const struct settings *settings, struct archive *archive, s
                      struct port *http, ps_error *err)
 {
     struct backend_options backend_options = {(enum use_gpu)settings->use_gpu, (int)settings->gpu_id,
-                                              settings->parallel_elements};
+                                              settings->server.parallel_elements};
     struct server server;
     struct workers *workers = NULL;
     struct backends backends = {0};

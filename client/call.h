@@ -2,9 +2,8 @@
 #pragma once
 
 #include "client/session.h"
-#include "common/array.h"
 
-typedef ARRAY(struct iovec) part_list;
+typedef ARRAY(struct part) part_list;
 
 struct call;
 
@@ -18,14 +17,20 @@ struct call_type {
     ps_status (*on_filled)(struct call *call, ps_error *err);
 };
 
-/* Starts zeroed, and keeps its memory when it is prepared again. */
+/* Starts zeroed, and keeps its memory when it is begun again. */
 struct call {
     const struct call_type *type;
     const char *action; /* for messages: "push", say */
     struct frame frame;
-    ARRAY(uint8_t) head; /* the header and control message */
-    part_list out;       /* the head, then the payload */
-    part_list in;        /* where the reply's payload goes */
+    ARRAY(uint8_t) head;      /* the header and control message */
+    part_list sent, expected; /* a part for each tensor; these may be empty */
+    uint64_t tensor_bytes;
+    bool narrows; /* some part is narrowed */
+
+    /* How it travels on this connection. */
+    bool laid_out, names_heap;
+    part_list out, in;
+    ARRAY(uint64_t) places; /* for each tensor, its offset in the heap or NOT_SHARED */
     uint64_t reply_bytes;
     uint8_t reply_padding[FRAME_ALIGNMENT];
 
@@ -40,11 +45,10 @@ struct call {
 };
 
 void call_begin(struct call *call, const struct call_type *type, const char *action);
-/* Add a tensor to the request's payload or to the reply's. False if memory ran out. */
-bool call_send_tensor(struct call *call, const void *values, uint64_t bytes);
-bool call_expect_tensor(struct call *call, void *values, uint64_t bytes);
-/* Follows them. `control` may be NULL. */
+/* Adds a tensor to `sent` or `expected`. False if memory ran out. */
+bool call_add_tensor(struct call *call, part_list *list, struct part tensor);
+/* Follows those. `control` may be NULL. */
 ps_status call_seal(struct call *call, const void *control, ps_error *err);
-/* What to send on a new connection, given what the earlier ones achieved. */
-struct cursor call_rewind(struct call *call);
+/* What to send on the session's connection, given what earlier ones achieved. */
+struct cursor call_lay_out(struct call *call, struct session *session);
 void call_free(struct call *call);

@@ -147,7 +147,7 @@ static void enqueue(ps_client *client, struct call *call)
 
 ps_status client_start(ps_client *client, struct call *call, ps_error *err)
 {
-    bool is_small = call->frame.payload_bytes + call->reply_bytes <= INLINE_BYTES;
+    bool is_small = call->tensor_bytes <= INLINE_BYTES;
     pthread_mutex_lock(&client->lock);
     ps_status status = client->has_helper ? PS_OK : start_helper(client, err);
     if (!status) {
@@ -302,4 +302,25 @@ uint64_t ps_step(ps_client *client)
 uint64_t ps_lost_pushes(ps_client *client)
 {
     return client_enter(client, __func__, NULL) ? 0 : client->pipeline.session.lost_pushes;
+}
+
+const char *ps_transport(ps_client *client)
+{
+    return client ? client->pipeline.session.transport_name : "none";
+}
+
+ps_status ps_allocate(ps_client *client, size_t bytes, void **out, ps_error *err)
+{
+    if (!out) return ps_fail(err, PS_INVALID, "ps_allocate: `out` is NULL");
+    *out = NULL;
+    ps_status status = client_enter(client, __func__, err);
+    return status ? status : heap_allocate(&client->pipeline.session.heap, bytes, out, err);
+}
+
+ps_status ps_free(ps_client *client, void *memory, ps_error *err)
+{
+    ps_status status = client_enter(client, __func__, err);
+    if (status || !memory || heap_release(&client->pipeline.session.heap, memory)) return status;
+    return ps_fail(err, PS_INVALID, "ps_free: got %p, expected memory from this client's ps_allocate",
+                   memory);
 }

@@ -1,4 +1,5 @@
-/* Connecting, declaring the model, and the small requests. */
+#include "client/control.h"
+
 #include "client/client.h"
 #include "common/wire/specs.h"
 
@@ -26,7 +27,8 @@ static ps_status ask_for_receipt(ps_client *client, enum frame_kind kind, const 
     return run_once(client, &call, NULL, err);
 }
 
-ps_status ps_connect(const char *address, const ps_options *options, ps_client **out, ps_error *err)
+ps_status client_connect(const char *address, const ps_options *options, const struct id *scratch,
+                         ps_client **out, ps_error *err)
 {
     if (out) *out = NULL;
     if (!address || !out)
@@ -34,12 +36,19 @@ ps_status ps_connect(const char *address, const ps_options *options, ps_client *
     ps_client *client;
     ps_status status = client_create(address, options, &client, err);
     if (status) return status;
+    client->pipeline.session.uses_scratch = scratch != NULL;
+    if (scratch) client->pipeline.session.scratch = *scratch;
     status = ask_for_receipt(client, FRAME_PING, "connect", err);
     if (status)
         ps_close(client);
     else
         *out = client;
     return status;
+}
+
+ps_status ps_connect(const char *address, const ps_options *options, ps_client **out, ps_error *err)
+{
+    return client_connect(address, options, NULL, out, err);
 }
 
 ps_status ps_checkpoint(ps_client *client, ps_error *err)
@@ -89,7 +98,8 @@ static ps_status declare(ps_client *client, const ps_parameter *parameters, cons
             status =
                 ps_fail(err, PS_INVALID, "init: the server has no model, and the values of '%.200s' are NULL",
                         parameters[i].name);
-        else if (!call_send_tensor(&declaration.call, parameters[i].values, spec_bytes(&specs[i])))
+        else if (!call_add_tensor(&declaration.call, &declaration.call.sent,
+                                  (struct part){(void *)parameters[i].values, spec_bytes(&specs[i]), 0}))
             status = ps_fail_memory(err, "a request");
     }
     if (status)

@@ -60,6 +60,7 @@ static ps_status check_list(struct list list, const char *action, size_t *name_b
 static ps_status add_list(ps_request *request, struct list list, Wire__Tensors *message, ps_error *err)
 {
     struct call *call = &request->call;
+    ps_dtype wire_dtype = request->client->pipeline.session.options.wire_dtype;
     ps_status status = check_list(list, call->action, &message->names.len, err);
     if (status) return status;
     char *names = arena_take(&request->arena, message->names.len);
@@ -70,12 +71,13 @@ static ps_status add_list(ps_request *request, struct list list, Wire__Tensors *
     bool fits = names && message->counts && message->dtypes;
     for (size_t i = 0; i < list.count && fits; i++) {
         ps_tensor tensor = item_of(list, i);
-        uint64_t bytes = tensor.count * dtype_bytes(tensor.dtype);
+        ps_dtype narrowed_to = tensor.dtype == PS_FLOAT32 ? wire_dtype : PS_FLOAT32;
+        if (narrowed_to) tensor.dtype = narrowed_to;
+        struct part part = {tensor.values, tensor.count * dtype_bytes(tensor.dtype), narrowed_to};
         names = stpcpy(names, tensor.name) + 1;
         message->counts[i] = tensor.count;
         message->dtypes[i] = tensor.dtype;
-        fits = list.gradients ? call_send_tensor(call, tensor.values, bytes)
-                              : call_expect_tensor(call, tensor.values, bytes);
+        fits = call_add_tensor(call, list.gradients ? &call->sent : &call->expected, part);
     }
     return fits ? PS_OK : ps_fail_memory(err, "a request");
 }

@@ -37,13 +37,15 @@ static int64_t timeout_ns(const struct pipeline *pipeline)
 static void start_sending(struct pipeline *pipeline, struct call *call)
 {
     pipeline->sending = call;
-    if (call) pipeline->unsent = call_rewind(call);
+    pipeline->narrowed.iov_len = 0;
+    if (call && session_is_connected(&pipeline->session))
+        pipeline->unsent = call_lay_out(call, &pipeline->session);
 }
 
 static void expect(struct pipeline *pipeline, enum reply_stage stage, void *destination, size_t bytes)
 {
     pipeline->stage = stage;
-    pipeline->destination = (struct iovec){destination, bytes};
+    pipeline->destination = (struct part){destination, bytes, 0};
     pipeline->unreceived = (struct cursor){&pipeline->destination, &pipeline->destination + (bytes != 0), 0};
 }
 
@@ -54,10 +56,30 @@ static void expect_header(struct pipeline *pipeline)
 
 void pipeline_add(struct pipeline *pipeline, struct call *call)
 {
-    if (!pipeline->in_flight.first) pipeline->lull.since_ns = 0;
+    if (!pipeline->in_flight.first) pipeline->lull = (struct lull){0};
     call->sent_after_step = pipeline->session.step;
     call_queue_append(&pipeline->in_flight, call);
     if (!pipeline->sending) start_sending(pipeline, call);
+}
+
+/* A server that is still alive may yet get to the requests that it was sent. By then their buffers may hold
+ * something else, so it is left with the old contents. */
+static void hang_up(struct pipeline *pipeline)
+{
+    struct session *session = &pipeline->session;
+    bool at_risk = false;
+    for (struct call *call = pipeline->in_flight.first; call; call = call->next) {
+        at_risk |= call->laid_out && call->names_heap;
+        call->laid_out = false;
+    }
+    if (at_risk && session_is_connected(session) && !transport_peer_is_gone(&session->stream.transport)) {
+        heap_make_private(&session->heap);
+        session_log(session,
+                    "left server %s with requests unanswered: the buffers from ps_allocate are now copied "
+                    "like any others",
+                    session->name);
+    }
+    session_disconnect(session);
 }
 
 /* The rest of a call that ends before it has been sent cannot be sent, so the connection ends too. */
@@ -65,7 +87,7 @@ static void finish_oldest(struct pipeline *pipeline)
 {
     struct call *call = call_queue_take(&pipeline->in_flight);
     if (pipeline->sending == call) {
-        session_disconnect(&pipeline->session);
+        hang_up(pipeline);
         pipeline->sending = NULL;
     }
     call_queue_append(&pipeline->finished, call);
@@ -77,7 +99,7 @@ static void finish_oldest(struct pipeline *pipeline)
 void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
 {
     ps_error kept = *cause;
-    session_disconnect(&pipeline->session);
+    hang_up(pipeline);
     for (struct call *call; (call = pipeline->in_flight.first);) {
         const char *outcome = !call->pushes        ? ""
                               : call->acknowledged ? "; the push was applied"
@@ -97,7 +119,7 @@ static void note_break(struct pipeline *pipeline, int failure)
         now - pipeline->connected_ns > timeout_ns(pipeline) && pipeline->breaks++ < FRESH_DEADLINES;
     if (!pipeline->outage_since_ns || had_lasted) pipeline->outage_since_ns = now;
     error_set(&pipeline->outage_cause, PS_UNAVAILABLE, "the connection broke: %s", strerror(failure));
-    session_disconnect(&pipeline->session);
+    hang_up(pipeline);
 }
 
 static void reconnect(struct pipeline *pipeline)
@@ -120,27 +142,53 @@ static void reconnect(struct pipeline *pipeline)
         for (struct call *call = pipeline->in_flight.first; call; call = call->next)
             call->sent_after_step = MIN(call->sent_after_step, session->step);
         pipeline->connected_ns = now_ns();
-        pipeline->lull.since_ns = 0;
+        pipeline->lull = (struct lull){0};
         start_sending(pipeline, pipeline->in_flight.first);
         expect_header(pipeline);
     }
 }
 
+static ssize_t send_parts(struct pipeline *pipeline, const struct iovec *parts, size_t count)
+{
+    struct transport *transport = &pipeline->session.stream.transport;
+    ssize_t sent = transport->type->send(transport, parts, count);
+    if (sent < 0) note_break(pipeline, errno);
+    return sent;
+}
+
+static void finish_sending(struct pipeline *pipeline)
+{
+    pipeline->sending->delivered = true;
+    start_sending(pipeline, pipeline->sending->next);
+}
+
+static bool send_narrowed(struct pipeline *pipeline)
+{
+    struct iovec *run = &pipeline->narrowed;
+    uint8_t *buffer = pipeline->session.stream.out;
+    if (!run->iov_len)
+        *run = (struct iovec){buffer, cursor_drain(&pipeline->unsent, buffer, STREAM_BUFFER_BYTES)};
+    ssize_t sent = send_parts(pipeline, run, 1);
+    if (sent <= 0) return false;
+    *run = (struct iovec){(char *)run->iov_base + sent, run->iov_len - (size_t)sent};
+    if (!run->iov_len && cursor_is_done(&pipeline->unsent)) finish_sending(pipeline);
+    return true;
+}
+
 static bool send_some(struct pipeline *pipeline)
 {
+    if (pipeline->sending->narrows) return send_narrowed(pipeline);
     struct iovec parts[MAX_PARTS];
     size_t count = cursor_gather(&pipeline->unsent, parts, MAX_PARTS);
-    for (struct call *call = pipeline->sending->next; call && count < MAX_PARTS / 8; call = call->next) {
-        struct cursor whole = call_rewind(call);
+    for (struct call *call = pipeline->sending->next; call && !call->narrows && count < MAX_PARTS / 8;
+         call = call->next) {
+        struct cursor whole = call_lay_out(call, &pipeline->session);
         count += cursor_gather(&whole, parts + count, MAX_PARTS - count);
     }
-    ssize_t sent = transport_send(&pipeline->session.stream.transport, parts, count);
-    if (sent < 0) note_break(pipeline, errno);
+    ssize_t sent = send_parts(pipeline, parts, count);
     for (ssize_t left = sent; left > 0;) {
-        left -= (ssize_t)cursor_advance(&pipeline->unsent, NULL, (size_t)left);
-        if (pipeline->unsent.part != pipeline->unsent.end) break;
-        pipeline->sending->delivered = true;
-        start_sending(pipeline, pipeline->sending->next);
+        left -= (ssize_t)cursor_skip(&pipeline->unsent, (size_t)left);
+        if (cursor_is_done(&pipeline->unsent)) finish_sending(pipeline);
     }
     return sent > 0;
 }
@@ -170,7 +218,7 @@ static void expect_payload(struct pipeline *pipeline, const struct call *call)
 /* A failure of the call's own, which leaves the rest of its reply unread. */
 static void abandon_oldest(struct pipeline *pipeline)
 {
-    session_disconnect(&pipeline->session);
+    hang_up(pipeline);
     finish_oldest(pipeline);
 }
 
@@ -179,7 +227,7 @@ static ps_status take_control(struct pipeline *pipeline, ps_error *err)
     struct session *session = &pipeline->session;
     struct call *call = pipeline->in_flight.first;
     const struct frame *reply = &pipeline->reply;
-    const void *control = pipeline->destination.iov_base;
+    const void *control = pipeline->destination.data;
     if (reply->kind == FRAME_ERROR) {
         ps_status refusal = frame_decode_error(reply, control, &session->arena, &call->error);
         if (refusal == PS_ROLLED_BACK) session_adopt_epoch(session, reply->epoch);
@@ -226,9 +274,9 @@ static void digest(struct pipeline *pipeline)
 {
     struct stream *stream = &pipeline->session.stream;
     while (pipeline->in_flight.first && session_is_connected(&pipeline->session)) {
-        stream->in_start += cursor_advance(&pipeline->unreceived, stream->in + stream->in_start,
-                                           stream->in_end - stream->in_start);
-        if (pipeline->unreceived.part != pipeline->unreceived.end) return;
+        stream->in_start += cursor_fill(&pipeline->unreceived, stream->in + stream->in_start,
+                                        stream->in_end - stream->in_start);
+        if (!cursor_is_done(&pipeline->unreceived)) return;
         ps_error err;
         if (pipeline->stage == AWAITING_PAYLOAD)
             take_payload(pipeline);
@@ -237,24 +285,29 @@ static void digest(struct pipeline *pipeline)
     }
 }
 
+/* Straight into the caller's memory where it can, and otherwise through the stream's buffer. */
 static bool receive_some(struct pipeline *pipeline)
 {
     struct stream *stream = &pipeline->session.stream;
-    if (stream->in_start != stream->in_end) {
+    size_t buffered = stream->in_end - stream->in_start;
+    if (buffered >= 2 || (buffered && pipeline->stage == AWAITING_HEADER)) {
         digest(pipeline);
         return true;
     }
+    if (buffered) stream->in[0] = stream->in[stream->in_start]; /* Half of a narrowed element. */
+    stream->in_start = 0;
+    stream->in_end = buffered;
+    bool narrows = pipeline->in_flight.first->narrows,
+         direct = pipeline->stage != AWAITING_HEADER && !narrows;
     struct iovec parts[MAX_PARTS];
-    size_t count =
-        pipeline->stage == AWAITING_HEADER ? 0 : cursor_gather(&pipeline->unreceived, parts, MAX_PARTS);
-    if (count < MAX_PARTS) parts[count++] = (struct iovec){stream->in, READ_AHEAD_BYTES};
-    ssize_t got = transport_receive(&stream->transport, parts, count);
+    size_t count = direct ? cursor_gather(&pipeline->unreceived, parts, MAX_PARTS) : 0;
+    if (count < MAX_PARTS)
+        parts[count++] = (struct iovec){stream->in + buffered,
+                                        narrows ? STREAM_BUFFER_BYTES - buffered : READ_AHEAD_BYTES};
+    ssize_t got = stream->transport.type->receive(&stream->transport, parts, count);
     if (got < 0) note_break(pipeline, errno);
     if (got <= 0) return false;
-    stream->in_start = 0;
-    stream->in_end = (size_t)got;
-    if (pipeline->stage != AWAITING_HEADER)
-        stream->in_end -= cursor_advance(&pipeline->unreceived, NULL, (size_t)got);
+    stream->in_end += (size_t)got - (direct ? cursor_skip(&pipeline->unreceived, (size_t)got) : 0);
     digest(pipeline);
     return true;
 }
@@ -279,7 +332,7 @@ static void wait_out_outage(struct pipeline *pipeline, int wake_fd)
 {
     int64_t now = now_ns();
     if (now < pipeline->next_attempt_ns) {
-        transport_sleep(&pipeline->session.stream.transport, 0, wake_fd, pipeline->next_attempt_ns - now);
+        sleep_on(-1, 0, wake_fd, pipeline->next_attempt_ns - now);
         return;
     }
     bool is_last = pipeline->outage_since_ns && now - pipeline->outage_since_ns >= timeout_ns(pipeline);
@@ -301,8 +354,8 @@ void pipeline_wait(struct pipeline *pipeline, int wake_fd)
     }
     int64_t left = pipeline->lull.since_ns + timeout_ns(pipeline) - now_ns();
     if (left > 0) {
-        transport_sleep(&pipeline->session.stream.transport, pipeline->sending ? POLLIN | POLLOUT : POLLIN,
-                        wake_fd, left);
+        struct transport *transport = &pipeline->session.stream.transport;
+        transport->type->sleep(transport, pipeline->sending ? POLLIN | POLLOUT : POLLIN, wake_fd, left);
         return;
     }
     ps_error err;

@@ -21,10 +21,12 @@ struct pipeline {
 
     struct call *sending; /* NULL if all have been sent */
     struct cursor unsent;
+    /* A call that narrows is sent through the stream's buffer, a run at a time. */
+    struct iovec narrowed;
 
     enum reply_stage stage;
     struct frame reply;
-    struct iovec destination; /* of its header or control message */
+    struct part destination; /* of its header or control message */
     struct cursor unreceived;
     char waiting_for[128]; /* as the server last said */
 

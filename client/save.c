@@ -30,12 +30,12 @@ static ps_status expect_run(struct save *save, ps_error *err)
         uint64_t total = spec_bytes(&save->specs[save->next]);
         size_t bytes = MIN(total - save->next_done, RUN_BYTES - save->run_bytes);
         if (!array_reserve(parts, 2)) return ps_fail_memory(err, "a save");
-        if (bytes) array_append(parts, (struct iovec){save->run + save->run_bytes, bytes});
+        if (bytes) array_append(parts, (struct part){save->run + save->run_bytes, bytes, 0});
         save->run_bytes += bytes;
         save->next_done += bytes;
         if (save->next_done < total) break;
         if (total % FRAME_ALIGNMENT)
-            array_append(parts, (struct iovec){save->call.reply_padding, frame_padded(total) - total});
+            array_append(parts, (struct part){save->call.reply_padding, frame_padded(total) - total, 0});
         save->next++;
         save->next_done = 0;
     }

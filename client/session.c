@@ -1,13 +1,18 @@
 #include "client/session.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/bounds.h"
 #include "common/log.h"
+#include "common/optim/dtype.h"
 #include "common/text.h"
+#include "common/wire/rings.h"
+#include "common/wire/shared_file.h"
+#include "common/wire/socket.h"
 #include "common/wire/wire.pb-c.h"
 
 enum { DEFAULT_TIMEOUT_MS = 30000, DEFAULT_WAIT_TIMEOUT_MS = 300000 };
@@ -28,9 +33,26 @@ static ps_status settle_deadlines(ps_options *options, ps_error *err)
     return PS_OK;
 }
 
+static ps_status settle_transport(ps_options *options, ps_error *err)
+{
+    if (!dtype_is_trained(options->wire_dtype))
+        return ps_fail(err, PS_INVALID, "wire_dtype is %d, expected PS_FLOAT32, PS_BFLOAT16 or PS_FLOAT16",
+                       (int)options->wire_dtype);
+    const char *given = getenv("PSERVER_TRANSPORT");
+    size_t length = given ? strlen(given) : 0;
+    const char *word = text_trim(given, &length);
+    bool tcp = length == 3 && strncasecmp(word, "tcp", length) == 0;
+    options->tcp_only |= tcp;
+    if (tcp || !length || (length == 4 && strncasecmp(word, "auto", length) == 0)) return PS_OK;
+    return ps_fail(err, PS_INVALID,
+                   "PSERVER_TRANSPORT is '%.50s', expected tcp, or auto for shared memory where it works",
+                   given);
+}
+
 ps_status session_init(struct session *session, const char *address, const ps_options *options, ps_error *err)
 {
     *session = (struct session){.stream.transport.fd = -1};
+    heap_init(&session->heap);
     if (options && options->size != sizeof *options)
         return ps_fail(err, PS_INVALID,
                        "the options have size %zu, expected %zu: start them from PS_OPTIONS_INIT",
@@ -43,6 +65,7 @@ ps_status session_init(struct session *session, const char *address, const ps_op
     ps_status status = address_parse(address, DEFAULT_PORT, &session->address, err);
     if (!status) address_text(&session->address, session->name);
     if (!status) status = settle_deadlines(settled, err);
+    if (!status) status = settle_transport(settled, err);
     if (!status) status = token_load(settled->token, settled->token_file, &session->token, err);
     settled->token = settled->token_file = NULL;
     return status ? status : id_random(&session->handle, err);
@@ -52,7 +75,10 @@ ps_status session_renew(struct session *session, ps_error *err)
 {
     session_disconnect(session);
     session->arena = (struct arena){0}; /* Another thread may have been changing it at the fork. */
-    session->pushes_applied = session->lost_pushes = 0;
+    pthread_mutex_init(&session->heap.lock, NULL);
+    heap_make_private(&session->heap);
+    session->pushes_applied = 0;
+    session->lost_pushes = 0;
     return id_random(&session->handle, err);
 }
 
@@ -60,12 +86,26 @@ void session_free(struct session *session)
 {
     session_disconnect(session);
     arena_free(&session->arena);
+    heap_close(&session->heap);
     explicit_bzero(&session->token, sizeof session->token);
 }
 
 void session_disconnect(struct session *session)
 {
     stream_close(&session->stream);
+}
+
+void session_log(const struct session *session, const char *format, ...)
+{
+    char line[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    if (session->options.log)
+        session->options.log(session->options.log_context, line);
+    else
+        log_line("%s", line);
 }
 
 void session_adopt_epoch(struct session *session, uint64_t epoch)
@@ -122,16 +162,11 @@ static ps_status say_hello(struct session *session, struct nonces *nonces, ps_er
 
 static void report_loss(struct session *session, uint64_t lost, uint64_t step)
 {
-    char line[ADDRESS_TEXT_BYTES + 160];
     session->lost_pushes += lost;
-    snprintf(line, sizeof line,
-             "server %s went back to its checkpoint of step %" PRIu64 ": %" PRIu64
-             " of this client's pushes were lost",
-             session->name, step, lost);
-    if (session->options.log)
-        session->options.log(session->options.log_context, line);
-    else
-        log_line("%s", line);
+    session_log(session,
+                "server %s went back to its checkpoint of step %" PRIu64 ": %" PRIu64
+                " of this client's pushes were lost",
+                session->name, step, lost);
 }
 
 static ps_status accept_welcome(struct session *session, const Wire__Welcome *welcome, uint64_t epoch,
@@ -149,9 +184,11 @@ static ps_status accept_welcome(struct session *session, const Wire__Welcome *we
     /* After an operator's change the old epoch stays, so that the next push is told. */
     bool same_history = !session->knows_store || session->epoch >= welcome->oldest_epoch;
     bool forgotten = !welcome->pushes_applied && session->last_push_step <= welcome->forgotten_step;
-    if (same_history && !forgotten && welcome->pushes_applied < session->pushes_applied)
+    if (same_history && !forgotten && welcome->pushes_applied < session->pushes_applied) {
         report_loss(session, session->pushes_applied - welcome->pushes_applied, welcome->step);
-    if (same_history) session->epoch = epoch;
+        if (session->options.rewinds) session->rewound_epoch = epoch;
+    }
+    if (same_history && session->epoch >= session->rewound_epoch) session->epoch = epoch;
     session->pushes_applied = MIN(session->pushes_applied, welcome->pushes_applied);
     session->last_push_step = MIN(session->last_push_step, welcome->step);
     session->step = welcome->step;
@@ -160,9 +197,16 @@ static ps_status accept_welcome(struct session *session, const Wire__Welcome *we
     return PS_OK;
 }
 
-static ps_status log_in(struct session *session, const struct nonces *nonces, uint64_t resending_since_step,
-                        ps_error *err)
+struct greeting {
+    struct nonces nonces;
+    uint64_t resending_since_step;
+    bool has_local_socket;
+    struct id local_socket;
+};
+
+static ps_status log_in(struct session *session, struct greeting *greeting, ps_error *err)
 {
+    const struct nonces *nonces = &greeting->nonces;
     const struct token *token = &session->token;
     uint8_t proof[PROOF_BYTES];
     Wire__Login login = WIRE__LOGIN__INIT;
@@ -171,7 +215,9 @@ static ps_status log_in(struct session *session, const struct nonces *nonces, ui
     login.trainer_id = session->options.trainer_id;
     login.timeout_ms = session->options.timeout_ms;
     login.wait_timeout_ms = session->options.wait_timeout_ms;
-    login.resending_since_step = resending_since_step;
+    login.resending_since_step = greeting->resending_since_step;
+    login.has_scratch = session->uses_scratch;
+    login.scratch = id_to_field(&session->scratch);
     Wire__Welcome *welcome;
     struct frame reply;
     ps_status status = token->length ? token_prove(token, PROVER_CLIENT, nonces, proof, err) : PS_OK;
@@ -180,19 +226,43 @@ static ps_status log_in(struct session *session, const struct nonces *nonces, ui
     if (status) return status;
     if (token->length && !token_proof_holds(token, PROVER_SERVER, nonces, welcome->proof))
         return ps_fail(err, PS_DENIED, "it cannot prove that it has the token");
+    greeting->has_local_socket = id_from_field(welcome->local_socket, &greeting->local_socket);
     return accept_welcome(session, welcome, reply.epoch, err);
+}
+
+static ps_status greet(struct session *session, struct transport transport, struct greeting *greeting,
+                       ps_error *err)
+{
+    ps_status status = stream_open(&session->stream, transport, patience_ns, err);
+    if (!status) status = say_hello(session, &greeting->nonces, err);
+    if (!status) status = log_in(session, greeting, err);
+    if (status) session_disconnect(session);
+    return status;
+}
+
+/* The socket is there only for a client on the server's host. If anything fails, TCP stays. */
+static void move_to_shared_memory(struct session *session, struct greeting *greeting)
+{
+    struct transport rings;
+    int socket = local_dial(&greeting->local_socket);
+    if (socket < 0 || rings_open(socket, RING_CLIENT, &rings, NULL)) return;
+    struct stream tcp = session->stream;
+    if (greet(session, rings, greeting, &(ps_error){0}) == PS_OK)
+        stream_close(&tcp);
+    else
+        session->stream = tcp;
 }
 
 ps_status session_connect(struct session *session, uint64_t resending_since_step, int64_t deadline_ns,
                           ps_error *err)
 {
     int fd;
-    struct nonces nonces;
+    struct greeting greeting = {.resending_since_step = resending_since_step};
     session->greeting_deadline_ns = deadline_ns;
     ps_status status = tcp_dial(&session->address, deadline_ns, &fd, err);
-    if (!status) status = stream_open(&session->stream, fd, patience_ns, err);
-    if (!status) status = say_hello(session, &nonces, err);
-    if (!status) status = log_in(session, &nonces, resending_since_step, err);
-    if (status) session_disconnect(session);
-    return status;
+    if (!status) status = greet(session, socket_transport(fd), &greeting, err);
+    if (status) return status;
+    if (greeting.has_local_socket && !session->options.tcp_only) move_to_shared_memory(session, &greeting);
+    session->transport_name = session->stream.transport.type->name;
+    return PS_OK;
 }

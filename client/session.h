@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "client/heap.h"
 #include "common/wire/stream.h"
 #include "common/wire/tcp.h"
 #include "common/wire/token.h"
@@ -19,8 +20,13 @@ struct session {
 
     struct id handle, store_id;
     bool knows_store;
+    bool uses_scratch; /* a model in the server's memory, called `scratch`, instead of its store */
+    struct id scratch;
+    struct heap heap;
+    _Atomic(const char *) transport_name;
     uint64_t pushes_applied, last_push_step; /* as the server last acknowledged them */
     _Atomic uint64_t epoch;                  /* that new requests carry */
+    uint64_t rewound_epoch; /* for options.rewinds: pushes from before it are to be refused */
     _Atomic uint64_t step, lost_pushes;
 };
 
@@ -40,5 +46,6 @@ static inline bool session_is_connected(const struct session *session)
     return session->stream.transport.fd >= 0;
 }
 
+void session_log(const struct session *session, const char *format, ...) PRINTF_LIKE(2);
 /* The caller has learnt that the model was replaced, so its next pushes belong to the new one. */
 void session_adopt_epoch(struct session *session, uint64_t epoch);

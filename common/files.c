@@ -41,7 +41,7 @@ int file_write_all(int fd, const void *data, size_t bytes)
     return failure;
 }
 
-static void close_keeping_errno(int fd)
+void close_keeping_errno(int fd)
 {
     int failure = errno;
     close(fd);

@@ -9,6 +9,8 @@
 /* Returns 0 or an errno. A closed pipe or a file size limit is an errno too, never a signal. */
 int file_write_all(int fd, const void *data, size_t bytes);
 
+void close_keeping_errno(int fd);
+
 /* Opens the folder `name` in `parent`, first creating it durably if it is missing. Returns a descriptor,
  * or -1 with errno set. `flags` may be O_NOFOLLOW. */
 int folder_enter(int parent, const char *name, mode_t mode, int flags);

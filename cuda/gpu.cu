@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/base.h"
+#include "common/optim/loops.h"
 #include "cuda/blocks.h"
 #include "cuda/kernel.h"
 #include "cuda/staging.h"
@@ -99,9 +100,10 @@ static bool run_batch(struct gpu *gpu, const struct update *updates, size_t coun
     uint32_t longest = 0;
     for (size_t i = 0; i < count; i++) {
         size_t at = round_up(used, GRADIENT_ALIGNMENT), bytes = updates[i].count * sizeof(float);
-        if (bytes) memcpy(stage->bytes + at, updates[i].gradient, bytes);
+        assert(!updates[i].echo);
+        loops_best()->widen((float *)(stage->bytes + at), updates[i].gradient, updates[i].gradient_dtype, updates[i].count);
         table[i] = updates[i];
-        table[i].gradient = (const float *)(gpu->batch_on_card + at);
+        table[i].gradient = gpu->batch_on_card + at;
         used = at + bytes;
         longest = MAX(longest, updates[i].count);
     }

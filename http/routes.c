@@ -91,7 +91,7 @@ static json_t *render_memory(struct server *server, const struct store_info *inf
 static ps_status get_stats(struct server *server, const json_t *arguments, json_t **answer, ps_error *err)
 {
     (void)arguments, (void)err;
-    const struct server_counters *counters = &server->counters;
+    const struct traffic *traffic = &server->traffic;
     const struct backends *backends = &server->source.backends;
     struct store_info info;
     struct checkpoint_report report;
@@ -113,13 +113,13 @@ static ps_status get_stats(struct server *server, const json_t *arguments, json_
     put(answer, "backend",
         json_pack("{s:s, s:s?, s:o}", "cpu", backends->cpu->name, "gpu",
                   backends->gpu ? backends->gpu->name : NULL, "gpu_bytes", count(info.gpu_bytes)));
-    put(answer, "connections", count(counters->connections));
-    put(answer, "refused_connections", count(counters->refused_connections));
-    put(answer, "pushes", count(counters->pushes));
-    put(answer, "refused_pushes", count(counters->refused_pushes));
-    put(answer, "pulls", count(counters->pulls));
-    put(answer, "bytes_in", count(counters->bytes_in));
-    put(answer, "bytes_out", count(counters->bytes_out));
+    put(answer, "connections", count(server->connections));
+    put(answer, "refused_connections", count(server->refused_connections));
+    put(answer, "pushes", count(traffic->pushes));
+    put(answer, "refused_pushes", count(traffic->refused_pushes));
+    put(answer, "pulls", count(traffic->pulls));
+    put(answer, "bytes_in", count(traffic->bytes_in));
+    put(answer, "bytes_out", count(traffic->bytes_out));
     put(answer, "memory", render_memory(server, &info));
     put(answer, "checkpoint", render_checkpoints(&report, info.step));
     return PS_OK;

@@ -60,7 +60,8 @@ PS_API const char *ps_status_name(ps_status status);
 /* The version of the library that is running, which may be newer than PS_VERSION. */
 PS_API const char *ps_version(void);
 
-/* The server holds float32, and refuses the others by name. */
+/* Parameters are float32. Gradients and pulls may also be float16 or bfloat16; the rest are refused by name.
+ */
 typedef enum {
     PS_FLOAT32 = 0,
     PS_FLOAT64,
@@ -98,9 +99,17 @@ typedef struct {
      * thread, and must not call the library. */
     void (*log)(void *context, const char *line);
     void *log_context;
+    /* After a crash of the server has undone pushes of this client, refuse its next one with PS_ROLLED_BACK
+     * instead of carrying on, so that it can pull, read its blob and redo them. */
+    bool rewinds;
+    /* Stay on TCP even where shared memory would work. Default: whether PSERVER_TRANSPORT is "tcp". */
+    bool tcp_only;
+    /* PS_BFLOAT16 or PS_FLOAT16: float32 gradients and pulled weights travel in that type, rounded to nearest
+     * even. The server's weights, ps_init and saves stay float32. */
+    ps_dtype wire_dtype;
 } ps_options;
 /* clang-format off */
-#define PS_OPTIONS_INIT {sizeof(ps_options), 0, 0, 0, NULL, NULL, NULL, NULL}
+#define PS_OPTIONS_INIT {sizeof(ps_options), 0, 0, 0, NULL, NULL, NULL, NULL, false, false, PS_FLOAT32}
 /* clang-format on */
 
 /* `address` is "HOST:PORT", "[IPV6]:PORT" or "HOST" (port 20134); `options` may be NULL. Waits until the
@@ -108,6 +117,17 @@ typedef struct {
 PS_API ps_status ps_connect(const char *address, const ps_options *options, ps_client **out, ps_error *err);
 /* Waits for the requests in flight, and frees them. Accepts NULL. No other call on it may be running. */
 PS_API void ps_close(ps_client *client);
+
+/* "shm" if the latest connection was over shared memory, as it is by default on the server's host; else
+ * "tcp". */
+PS_API const char *ps_transport(ps_client *client);
+
+/* Zeroed memory, aligned to a page, that a server on this host reads and writes directly, which saves copying
+ * the tensors in it. Elsewhere it is just memory. It lasts until ps_free or ps_close. After fork() the child
+ * shares it with the parent until its first call on the client. */
+PS_API ps_status ps_allocate(ps_client *client, size_t bytes, void **out, ps_error *err);
+/* Accepts NULL. No request in flight may be using the memory. */
+PS_API ps_status ps_free(ps_client *client, void *memory, ps_error *err);
 
 /* ---- Declaring a model ---- */
 

@@ -14,8 +14,7 @@ void budget_init(struct budget *budget, uint64_t limit)
 static struct buffer take_idle(struct budget *budget, size_t at)
 {
     struct buffer buffer = budget->idle.items[at];
-    memmove(&budget->idle.items[at], &budget->idle.items[at + 1],
-            (--budget->idle.count - at) * sizeof buffer);
+    array_remove(&budget->idle, at);
     budget->idle_bytes -= buffer.bytes;
     return buffer;
 }

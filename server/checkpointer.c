@@ -30,10 +30,15 @@ struct checkpointer {
     struct checkpoint_report kept_by_reset; /* its failure is the reset's */
 };
 
+int64_t checkpoint_delay_ns(int64_t last_duration_ns)
+{
+    return MIN(MAX(SHORTEST_DELAY_NS, DELAY_PER_DURATION * last_duration_ns), LONGEST_DELAY_NS);
+}
+
 static int64_t delay_ns(const struct checkpointer *c)
 {
     if (c->options.interval_s >= 0) return (int64_t)(c->options.interval_s * (double)NS_PER_S);
-    return MIN(MAX(SHORTEST_DELAY_NS, DELAY_PER_DURATION * c->last_duration_ns), LONGEST_DELAY_NS);
+    return checkpoint_delay_ns(c->last_duration_ns);
 }
 
 static void make_due(struct checkpointer *c, int64_t due_ns)

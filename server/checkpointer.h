@@ -22,6 +22,9 @@ struct checkpoint_report {
 
 struct checkpointer;
 
+/* The default schedule: from a change to its checkpoint, given how long the last one took. */
+int64_t checkpoint_delay_ns(int64_t last_duration_ns);
+
 /* Takes over `base`, also on failure. */
 ps_status checkpointer_start(struct archive *archive, struct store *store, struct base base,
                              struct checkpointer_options options, struct checkpointer **out, ps_error *err);

@@ -1,19 +1,15 @@
 #include "server/connection.h"
 
+#include <inttypes.h>
 #include <stddef.h>
+#include <stdio.h>
 
-#include "common/optim/dtype.h"
-#include "common/optim/loops.h"
 #include "common/wire/wire.pb-c.h"
 
 #define GREETING_NS (5 * NS_PER_S)
 #define STALL_NS (60 * NS_PER_S)
 /* For a peer that holds memory that other requests are waiting for. */
 #define CONTENDED_STALL_NS (2 * NS_PER_S)
-/* Values are checked in runs of this size as they arrive, while they are in the cache. */
-#define RECEIVE_RUN_BYTES (256 * KIB)
-/* Pins are let go after each run of this size is sent. */
-#define SEND_RUN_BYTES MIB
 
 static int64_t patience_ns(struct stream *stream)
 {
@@ -51,16 +47,21 @@ static ps_status tick(struct waiter *waiter, const char *what, bool moving, ps_e
     Wire__Progress progress = WIRE__PROGRESS__INIT;
     progress.waiting_for = (char *)what;
     ps_status status =
-        send_frame(connection, FRAME_PROGRESS, store_epoch(connection->server->store), &progress, 0, err);
+        send_frame(connection, FRAME_PROGRESS, store_epoch(connection->store), &progress, 0, err);
     return status ? status : stream_flush(&connection->stream, err);
 }
 
-ps_status connection_open(struct connection *connection, struct server *server, int fd,
-                          const struct address *peer, ps_error *err)
+ps_status connection_open(struct connection *connection, struct server *server, struct transport transport,
+                          const char *peer, ps_error *err)
 {
-    *connection = (struct connection){.waiter = {.tick = tick}, .server = server, .opened_ns = now_ns()};
-    address_text(peer, connection->peer);
-    return stream_open(&connection->stream, fd, patience_ns, err);
+    *connection = (struct connection){.waiter = {.tick = tick},
+                                      .server = server,
+                                      .opened_ns = now_ns(),
+                                      .store = server->store,
+                                      .traffic = &server->traffic,
+                                      .checkpointer = server->checkpointer};
+    snprintf(connection->peer, sizeof connection->peer, "%s", peer);
+    return stream_open(&connection->stream, transport, patience_ns, err);
 }
 
 void connection_close(struct connection *connection)
@@ -69,6 +70,7 @@ void connection_close(struct connection *connection)
     arena_free(&connection->arena);
     array_free(&connection->pulled);
     free(connection->staging);
+    scratch_leave(connection->server, connection->scratch);
 }
 
 ps_status connection_read_request(struct connection *connection, ps_error *err)
@@ -105,101 +107,58 @@ ps_status connection_skip_payload(struct connection *connection, ps_error *err)
     return stream_read(&connection->stream, NULL, bytes, err);
 }
 
-bool connection_is_small(const struct connection *connection, uint64_t reply_bytes)
+ps_status connection_expect_payload(const struct connection *connection, uint64_t bytes, ps_error *err)
 {
-    return connection->unread_payload <= STREAM_BUFFER_BYTES && reply_bytes <= STREAM_BUFFER_BYTES;
+    if (connection->unread_payload == bytes) return PS_OK;
+    return ps_fail(err, PS_PROTOCOL, "a request has a payload of %" PRIu64 " bytes, expected %" PRIu64,
+                   connection->unread_payload, bytes);
 }
 
-/* Finds the tensors in the payload, which it reads into `payload` unless it has `arrived`. */
-static ps_status scan_payload(struct connection *connection, struct tensors tensors, char *payload,
-                              bool arrived, ps_error *err)
+ps_status connection_await_model(struct connection *connection, ps_error *err)
 {
-    const struct loops *loops = loops_best();
-    uint64_t total = connection->request.payload_bytes, received = arrived ? total : 0, at = 0;
-    for (struct tensor *tensor = tensors.items; tensor != tensors.items + tensors.count; tensor++) {
-        uint64_t end = at + tensor->count * dtype_bytes(tensor->dtype);
-        tensor->values = payload + at;
-        tensor->peak = 0;
-        while (at < end) {
-            if (received == at) { /* Runs end on the alignment, so padding comes with its tensor. */
-                size_t run = MIN(total - received, RECEIVE_RUN_BYTES);
-                ps_status status = stream_read(&connection->stream, payload + received, run, err);
-                if (status) return status;
-                received += run;
-            }
-            uint64_t bytes = MIN(end, received) - at;
-            if (tensor->dtype == PS_FLOAT32)
-                tensor->peak =
-                    loops->peak((const float *)(payload + at), bytes / sizeof(float), tensor->peak);
-            at += bytes;
-        }
-        at = frame_padded(end);
-    }
-    return PS_OK;
+    connection->give_up_ns = now_ns() + connection->wait_timeout_ns;
+    ps_status status = stream_flush(&connection->stream, err);
+    if (!status) status = store_await_model(connection->store, &connection->waiter, err);
+    connection->give_up_ns = 0;
+    return status;
 }
 
-ps_status connection_receive(struct connection *connection, struct tensors tensors, uint64_t reply_bytes,
-                             ps_error *err)
+ps_status connection_await_durable(struct connection *connection, uint64_t change, ps_error *err)
 {
-    uint64_t bytes = connection->unread_payload;
-    bool buffered = bytes <= STREAM_BUFFER_BYTES;
-    const void *payload = NULL;
-    ps_status status = PS_OK;
-    if (!connection_is_small(connection, reply_bytes))
-        status = budget_reserve(&connection->server->budget, buffered ? 0 : bytes, reply_bytes,
-                                &connection->waiter, &connection->reservation, err);
-    if (!status && buffered) status = stream_take(&connection->stream, bytes, &payload, err);
-    if (status) return status;
-    connection->unread_payload = 0;
-    connection->server->counters.bytes_in += bytes;
-    return scan_payload(connection, tensors,
-                        buffered ? (char *)payload : connection->reservation.buffer.memory, buffered, err);
+    if (!connection->checkpointer) return PS_OK;
+    return checkpointer_await(connection->checkpointer, change, &connection->waiter, err);
 }
 
 ps_status connection_reply(struct connection *connection, uint64_t epoch, const void *control,
                            uint64_t payload_bytes, ps_error *err)
 {
-    if (payload_bytes) connection->server->counters.bytes_out += payload_bytes;
     connection->stream.stalled_ns = 0;
-    connection->slices_sent = connection->unflushed_bytes = 0;
     ps_status status = send_frame(connection, FRAME_REPLY, epoch, control, payload_bytes, err);
     connection->reply_begun = !status;
     return status;
 }
 
-static void release_slices(struct connection *connection, size_t end)
+ps_status connection_send_receipt(struct connection *connection, const struct receipt *receipt,
+                                  uint64_t payload_bytes, ps_error *err)
 {
-    for (; connection->slices_released < end; connection->slices_released++)
+    Wire__Receipt reply = WIRE__RECEIPT__INIT;
+    reply.step = receipt->step;
+    reply.pushes_applied = receipt->pushes_applied;
+    return connection_reply(connection, receipt->epochs.current, &reply, payload_bytes, err);
+}
+
+void connection_release_sent(struct connection *connection)
+{
+    for (; connection->slices_released < connection->slices_sent; connection->slices_released++)
         block_release(connection->pulled.items[connection->slices_released].block, HOLD_REPLY);
 }
 
-static ps_status flush_slices(struct connection *connection, ps_error *err)
+ps_status connection_flush(struct connection *connection, ps_error *err)
 {
-    connection->unflushed_bytes = 0;
     ps_status status = stream_flush(&connection->stream, err);
-    release_slices(connection, connection->slices_sent);
+    connection->lent_bytes = 0;
+    connection_release_sent(connection);
     return status;
-}
-
-ps_status connection_send_tensor(struct connection *connection, uint64_t bytes, ps_error *err)
-{
-    ps_status status = PS_OK;
-    for (uint64_t sent = 0; sent < bytes && !status;) {
-        struct slice slice = connection->pulled.items[connection->slices_sent++];
-        const void *data;
-        bool lent = false;
-        status = slice_view(slice, &connection->staging, &data, err);
-        if (status == PS_DEVICE) store_fail(connection->server->store, err);
-        if (!status) status = stream_write(&connection->stream, data, slice.bytes, &lent, err);
-        if (lent) connection->unflushed_bytes += slice.bytes;
-        if (!status && lent && (data == connection->staging || connection->unflushed_bytes >= SEND_RUN_BYTES))
-            status = flush_slices(connection, err);
-        sent += slice.bytes;
-    }
-    size_t padding = frame_padded(bytes) - bytes;
-    return status || !padding
-               ? status
-               : stream_write(&connection->stream, frame_padding, padding, &(bool){false}, err);
 }
 
 static void report_failure(struct connection *connection, const ps_error *failure)
@@ -207,7 +166,7 @@ static void report_failure(struct connection *connection, const ps_error *failur
     Wire__Error error = WIRE__ERROR__INIT;
     error.status = failure->code;
     error.text = (char *)failure->text;
-    uint64_t epoch = connection->state == CONNECTION_GREETING ? 0 : store_epoch(connection->server->store);
+    uint64_t epoch = connection->state == CONNECTION_GREETING ? 0 : store_epoch(connection->store);
     if (send_frame(connection, FRAME_ERROR, epoch, &error, 0, NULL) == PS_OK)
         stream_flush(&connection->stream, NULL);
 }
@@ -215,10 +174,14 @@ static void report_failure(struct connection *connection, const ps_error *failur
 bool connection_end_request(struct connection *connection, ps_status status, const ps_error *failure)
 {
     struct stream *stream = &connection->stream;
-    if (!status && connection->unflushed_bytes) flush_slices(connection, NULL);
+    /* Only the replies to small requests wait for company. */
+    if (!status && (connection->lent_bytes || connection->reservation.bytes))
+        connection_flush(connection, NULL);
     if (status && connection->reply_begun) stream->broken = true; /* The client will ask again. */
-    release_slices(connection, connection->pulled.count);
-    connection->pulled.count = connection->slices_released = connection->unflushed_bytes = 0;
+    connection->slices_sent = connection->pulled.count;
+    connection_release_sent(connection);
+    connection->pulled.count = connection->slices_sent = connection->slices_released =
+        connection->lent_bytes = 0;
     budget_release(&connection->server->budget, &connection->reservation);
     if (!status || stream->broken) return !stream->broken;
 

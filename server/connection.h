@@ -3,7 +3,7 @@
 
 #include "common/wire/stream.h"
 #include "common/wire/tcp.h"
-#include "server/server.h"
+#include "server/scratch.h"
 
 enum connection_state { CONNECTION_GREETING, CONNECTION_IDLE, CONNECTION_IN_REQUEST };
 
@@ -18,6 +18,10 @@ struct connection {
     /* From its login. */
     struct origin origin;
     int64_t wait_timeout_ns;
+    struct scratch *scratch; /* if it asked for one; the next three are then the scratch model's */
+    struct store *store;
+    struct traffic *traffic;
+    struct checkpointer *checkpointer; /* or NULL */
 
     /* The request in hand. */
     struct frame request;
@@ -29,32 +33,36 @@ struct connection {
     struct reservation reservation;
     slice_list pulled;
     size_t slices_sent, slices_released;
-    uint64_t unflushed_bytes; /* of slices that the stream has on loan */
+    uint64_t lent_bytes; /* of slices that the stream has on loan */
     void *staging;
 };
 
-/* Takes the descriptor, also on failure. */
-ps_status connection_open(struct connection *connection, struct server *server, int fd,
-                          const struct address *peer, ps_error *err);
+/* Takes the transport, also on failure. */
+ps_status connection_open(struct connection *connection, struct server *server, struct transport transport,
+                          const char *peer, ps_error *err);
 void connection_close(struct connection *connection);
 
 ps_status connection_read_request(struct connection *connection, ps_error *err);
 /* Sets *message, a pointer to the type that `type` describes. */
 ps_status connection_decode(struct connection *connection, const ProtobufCMessageDescriptor *type,
                             void *message, ps_error *err);
-/* Reserves the memory for the request's unread payload and for a reply of `reply_bytes`, then receives the
- * payload, and sets the tensors' values and peaks. They last until the request ends. */
-ps_status connection_receive(struct connection *connection, struct tensors tensors, uint64_t reply_bytes,
-                             ps_error *err);
+/* Checks that what is left of the payload has this size. */
+ps_status connection_expect_payload(const struct connection *connection, uint64_t bytes, ps_error *err);
 ps_status connection_skip_payload(struct connection *connection, ps_error *err);
-/* Whether a request and its reply are small enough to need no reservation. */
-bool connection_is_small(const struct connection *connection, uint64_t reply_bytes);
+
+/* Both keep the client informed, and end if it leaves. */
+ps_status connection_await_model(struct connection *connection, ps_error *err);
+ps_status connection_await_durable(struct connection *connection, uint64_t change, ps_error *err);
 
 /* `control` may be NULL. */
 ps_status connection_reply(struct connection *connection, uint64_t epoch, const void *control,
                            uint64_t payload_bytes, ps_error *err);
-/* Sends the next pulled slices, which make up one tensor of `bytes`. */
-ps_status connection_send_tensor(struct connection *connection, uint64_t bytes, ps_error *err);
+ps_status connection_send_receipt(struct connection *connection, const struct receipt *receipt,
+                                  uint64_t payload_bytes, ps_error *err);
+/* Unpins the slices that have been sent, none of which the stream may have on loan. */
+void connection_release_sent(struct connection *connection);
+/* Sends all that was written, and then does the above. */
+ps_status connection_flush(struct connection *connection, ps_error *err);
 /* Lets go of what the request held, and reports its failure if it has one. False if the connection is over.
  */
 bool connection_end_request(struct connection *connection, ps_status status, const ps_error *failure);

@@ -35,6 +35,20 @@ static ps_status challenge(struct connection *connection, struct nonces *nonces,
     return status ? status : connection_reply(connection, 0, &reply, 0, err);
 }
 
+static ps_status move_to_scratch(struct connection *connection, ProtobufCBinaryData field, ps_error *err)
+{
+    struct id name;
+    if (!id_from_field(field, &name))
+        return ps_fail(err, PS_PROTOCOL, "a scratch model's name has %zu bytes, expected %zu", field.len,
+                       sizeof name);
+    ps_status status = scratch_join(connection->server, &name, &connection->scratch, err);
+    if (status) return status;
+    connection->store = connection->scratch->store;
+    connection->traffic = &connection->scratch->traffic;
+    connection->checkpointer = NULL;
+    return PS_OK;
+}
+
 static ps_status check_login(struct connection *connection, const struct nonces *nonces, ps_error *err)
 {
     const struct token *token = &connection->server->options.token;
@@ -53,14 +67,14 @@ static ps_status check_login(struct connection *connection, const struct nonces 
     connection->wait_timeout_ns = login->wait_timeout_ms * NS_PER_MS;
     int64_t shorter_ns = MIN(login->timeout_ms, login->wait_timeout_ms) * NS_PER_MS;
     connection->waiter.tick_ns = MIN(MAX(shorter_ns / 4, NS_PER_MS), LONGEST_TICK_NS);
-    return PS_OK;
+    return login->has_scratch ? move_to_scratch(connection, login->scratch, err) : PS_OK;
 }
 
 static ps_status welcome(struct connection *connection, const struct nonces *nonces, ps_error *err)
 {
     struct server *server = connection->server;
     struct receipt receipt;
-    store_receipt(server->store, &connection->origin.handle, &receipt);
+    store_receipt(connection->store, &connection->origin.handle, &receipt);
     uint8_t proof[PROOF_BYTES];
     Wire__Welcome reply = WIRE__WELCOME__INIT;
     if (server->options.token.length) {
@@ -69,6 +83,8 @@ static ps_status welcome(struct connection *connection, const struct nonces *non
         reply.proof = (ProtobufCBinaryData){sizeof proof, proof};
     }
     reply.store_id = id_to_field(&server->archive->folder.id);
+    reply.has_local_socket = true;
+    reply.local_socket = id_to_field(&server->local_socket);
     reply.oldest_epoch = receipt.epochs.oldest;
     reply.step = receipt.step;
     reply.pushes_applied = receipt.pushes_applied;
@@ -100,7 +116,7 @@ bool greeting_run(struct connection *connection)
     if (!status) status = check_login(connection, &nonces, &err);
     if (!status) status = welcome(connection, &nonces, &err);
     if (status && status != PS_UNAVAILABLE) { /* Port probes come and go unremarked. */
-        connection->server->counters.refused_connections++;
+        connection->server->refused_connections++;
         log_limited("refused a connection from %s: %s", connection->peer, err.text);
         answer_http(connection);
     }

@@ -1,10 +1,14 @@
 #include "server/listener.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <sys/queue.h>
 #include <unistd.h>
 
 #include "common/log.h"
+#include "common/wire/rings.h"
+#include "common/wire/shared_file.h"
+#include "common/wire/socket.h"
 #include "server/greeting.h"
 #include "server/requests.h"
 
@@ -19,7 +23,7 @@ struct peer {
 
 struct listener {
     struct server *server;
-    int fd;
+    int fd, local_fd; /* Without the local one, which is then -1, clients stay on TCP. */
     pthread_t thread;
     pthread_attr_t attributes;
     atomic_bool stopping;
@@ -48,7 +52,7 @@ static void *peer_main(void *argument)
     LIST_REMOVE(peer, link);
     struct peer *earlier = listener->ended;
     listener->ended = peer;
-    bool last = --listener->server->counters.connections == 0;
+    bool last = --listener->server->connections == 0;
     pthread_cond_signal(&listener->emptied);
     pthread_mutex_unlock(&listener->lock);
     if (last) budget_trim(&listener->server->budget);
@@ -58,7 +62,7 @@ static void *peer_main(void *argument)
 
 static ps_status admit(struct listener *listener, struct peer *peer, ps_error *err)
 {
-    _Atomic uint64_t *connections = &listener->server->counters.connections;
+    _Atomic uint64_t *connections = &listener->server->connections;
     if (*connections >= MAX_CONNECTIONS)
         return ps_fail(err, PS_UNAVAILABLE, "the server has %d connections, which is its limit",
                        MAX_CONNECTIONS);
@@ -73,41 +77,69 @@ static ps_status admit(struct listener *listener, struct peer *peer, ps_error *e
                    : PS_OK;
 }
 
-static void take_connection(struct listener *listener, int fd, const struct address *from)
+static void take_connection(struct listener *listener, struct transport transport, const char *from)
 {
     struct peer *peer = malloc(sizeof *peer);
     if (!peer) {
-        close(fd);
+        transport_close(&transport);
         return;
     }
     peer->listener = listener;
     ps_error err;
-    ps_status status = connection_open(&peer->connection, listener->server, fd, from, &err);
+    ps_status status = connection_open(&peer->connection, listener->server, transport, from, &err);
     if (!status && (status = admit(listener, peer, &err)))
         connection_end_request(&peer->connection, status, &err);
     if (!status) return;
-    listener->server->counters.refused_connections++;
+    listener->server->refused_connections++;
     log_limited("refused a connection from %s: %s", peer->connection.peer, err.text);
     connection_close(&peer->connection);
     free(peer);
+}
+
+/* These two return false, with errno set, if they accepted nothing. */
+static bool accept_tcp(struct listener *listener)
+{
+    struct address from;
+    char name[ADDRESS_TEXT_BYTES];
+    int fd = tcp_accept(listener->fd, &from);
+    if (fd >= 0) take_connection(listener, socket_transport(fd), address_text(&from, name));
+    return fd >= 0;
+}
+
+static bool accept_local(struct listener *listener)
+{
+    pid_t from;
+    char name[32];
+    struct transport transport;
+    int fd = local_accept(listener->local_fd, &from);
+    if (fd < 0 || rings_open(fd, RING_SERVER, &transport, NULL)) return false;
+    snprintf(name, sizeof name, "local process %d", (int)from);
+    take_connection(listener, transport, name);
+    return true;
 }
 
 static void *listener_main(void *argument)
 {
     struct listener *listener = argument;
     while (!listener->stopping) {
-        struct address from;
-        int fd = tcp_accept(listener->fd, &from);
-        if (fd >= 0) {
-            take_connection(listener, fd, &from);
-        } else if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
+        struct pollfd sockets[] = {{.fd = listener->fd, .events = POLLIN},
+                                   {.fd = listener->local_fd, .events = POLLIN}};
+        if (poll(sockets, COUNT_OF(sockets), -1) < 0) continue;
+        bool failed =
+            (sockets[0].revents && !accept_tcp(listener)) || (sockets[1].revents && !accept_local(listener));
+        if (failed && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)) {
             log_limited("cannot accept a connection: %s", strerror(errno));
             usleep(250000);
-        } else {
-            poll(&(struct pollfd){.fd = listener->fd, .events = POLLIN}, 1, -1);
         }
     }
     return NULL;
+}
+
+static void free_listener(struct listener *listener)
+{
+    if (listener->local_fd >= 0) close(listener->local_fd);
+    pthread_attr_destroy(&listener->attributes);
+    free(listener);
 }
 
 ps_status listener_start(struct server *server, int fd, struct listener **out, ps_error *err)
@@ -116,14 +148,16 @@ ps_status listener_start(struct server *server, int fd, struct listener **out, p
     if (!listener) return ps_fail_memory(err, "the listener");
     *listener = (struct listener){
         .server = server, .fd = fd, .lock = PTHREAD_MUTEX_INITIALIZER, .emptied = PTHREAD_COND_INITIALIZER};
+    listener->local_fd = local_listen(&server->local_socket);
+    if (listener->local_fd < 0)
+        log_line("clients on this host will use TCP: no local socket: %s", strerror(errno));
     pthread_attr_init(&listener->attributes);
     pthread_attr_setstacksize(&listener->attributes, THREAD_STACK_BYTES);
     if (pthread_create(&listener->thread, NULL, listener_main, listener) == 0) {
         *out = listener;
         return PS_OK;
     }
-    pthread_attr_destroy(&listener->attributes);
-    free(listener);
+    free_listener(listener);
     return ps_fail_memory(err, "the listener's thread");
 }
 
@@ -139,6 +173,5 @@ void listener_stop(struct listener *listener)
     while (!LIST_EMPTY(&listener->peers)) pthread_cond_wait(&listener->emptied, &listener->lock);
     pthread_mutex_unlock(&listener->lock);
     bury(listener->ended);
-    pthread_attr_destroy(&listener->attributes);
-    free(listener);
+    free_listener(listener);
 }

@@ -33,11 +33,14 @@ ps_status server_init(struct server *server, const struct server_options *option
     *server = (struct server){.options = *options,
                               .archive = archive,
                               .started_ns = now_ns(),
+                              .scratch_lock = PTHREAD_MUTEX_INITIALIZER,
+                              .source.capacity_bytes = memory_limit(),
                               .save_lock = PTHREAD_MUTEX_INITIALIZER,
                               .statistics_lock = PTHREAD_MUTEX_INITIALIZER};
     bool automatic = options->request_budget == AUTOMATIC_BUDGET;
-    budget_init(&server->budget, automatic ? memory_limit() / 8 : options->request_budget);
-    return settle_save_dir(server, err);
+    budget_init(&server->budget, automatic ? server->source.capacity_bytes / 8 : options->request_budget);
+    ps_status status = id_random(&server->local_socket, err);
+    return status ? status : settle_save_dir(server, err);
 }
 
 static void log_start(const struct server *server, const struct resumed *resumed)
@@ -62,6 +65,7 @@ static void log_start(const struct server *server, const struct resumed *resumed
 ps_status server_load(struct server *server, const struct backends *backends, struct workers *workers,
                       ps_error *err)
 {
+    server->workers = workers;
     server->source.backends = *backends;
     struct resumed resumed;
     ps_status status = resume_newest(server->archive, &server->source, workers, &resumed, err);

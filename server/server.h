@@ -10,14 +10,15 @@ struct server_options {
     struct token token;
     const char *save_dir; /* NULL for the store's "models" */
     struct checkpointer_options checkpoints;
+    uint64_t parallel_elements;
     uint64_t pin_budget, request_budget; /* or AUTOMATIC_BUDGET */
 };
 
 enum server_phase { SERVER_LOADING, SERVER_RUNNING, SERVER_STOPPING };
 
-struct server_counters {
-    _Atomic uint64_t connections; /* now open */
-    _Atomic uint64_t pushes, pulls, refused_pushes, refused_connections, bytes_in, bytes_out;
+/* What trainers have done with a model. */
+struct traffic {
+    _Atomic uint64_t pushes, pulls, refused_pushes, bytes_in, bytes_out;
 };
 
 struct server {
@@ -26,11 +27,16 @@ struct server {
     char save_dir[PATH_MAX + 8]; /* absolute */
     int64_t started_ns;
     _Atomic enum server_phase phase;
-    struct server_counters counters;
+    _Atomic uint64_t connections, refused_connections;
+    struct traffic traffic;
+    struct id local_socket;
+    pthread_mutex_t scratch_lock;
+    struct scratch *scratch;
     struct budget budget;
     pthread_mutex_t save_lock, statistics_lock; /* one reader of each kind at a time */
 
     /* Set by server_load. */
+    struct workers *workers;
     struct block_source source;
     struct store *store;
     struct checkpointer *checkpointer;

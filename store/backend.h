@@ -27,7 +27,7 @@ struct backend {
     ps_status (*write)(struct backend *backend, void *memory, const void *host, size_t bytes, ps_error *err);
     ps_status (*read)(struct backend *backend, void *host, const void *memory, size_t bytes, ps_error *err);
     ps_status (*copy)(struct backend *backend, void *to, const void *from, size_t bytes, ps_error *err);
-    /* Gradients are in host memory, aligned to 4 bytes. No update writes what another reads or writes. */
+    /* Gradients are in host memory, aligned to their type. No update writes what another reads or writes. */
     ps_status (*update)(struct backend *backend, const struct update *updates, size_t count, ps_error *err);
     /* Every block has been released. */
     void (*close)(struct backend *backend);

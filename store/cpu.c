@@ -88,10 +88,7 @@ static ps_status cpu_update(struct backend *backend, const struct update *update
     struct batch batch = {cpu->loops, updates};
     uint64_t elements = 0;
     for (size_t i = 0; i < count; i++) elements += updates[i].count;
-    if (cpu->parallel_elements && elements >= cpu->parallel_elements)
-        workers_run(cpu->workers, count, run_update, &batch);
-    else
-        for (size_t i = 0; i < count; i++) run_update(&batch, i);
+    workers_run_if_large(cpu->workers, cpu->parallel_elements, elements, count, run_update, &batch);
     return PS_OK;
 }
 

@@ -121,14 +121,14 @@ ps_status declaration_merge(const struct declaration *declaration, struct model 
     struct entry *entries = reallocarray(NULL, catalog->count, sizeof *entries);
     if (!entries) return ps_fail_memory(err, "the list of parameters");
     memcpy(entries, catalog->entries, catalog->count * sizeof *entries);
-    uint64_t list = ++model->lists_seen;
+    uint64_t mention = ++model->mentions;
     for (size_t i = 0; i < declaration->count && !status; i++) {
         const struct spec *declared = &declaration->specs[i];
         size_t number = (size_t)(entry_for(catalog, declared) - catalog->entries);
-        status = model->seen_in[number] == list
+        status = model->last_mention[number] == mention
                      ? ps_fail(err, PS_INVALID, "'%.200s' is declared twice, expected once", declared->name)
                      : check_fits(declared, &entries[number].spec, err);
-        model->seen_in[number] = list;
+        model->last_mention[number] = mention;
         if (!status) revision->parameters += revise(&entries[number], declared, revision);
     }
     if (!status && revision->parameters) {

@@ -2,34 +2,14 @@
 
 #include <inttypes.h>
 
-/* The number of the array's items, in order, for which `is_before` holds of `item`. */
-#define LOWER_BOUND(array, item, is_before)                                \
-    ({                                                                     \
-        size_t low = 0, high = (array).count;                              \
-        while (low < high) {                                               \
-            size_t middle = low + (high - low) / 2;                        \
-            const typeof(*(array).items) *(item) = &(array).items[middle]; \
-            if (is_before)                                                 \
-                low = middle + 1;                                          \
-            else                                                           \
-                high = middle;                                             \
-        }                                                                  \
-        low;                                                               \
-    })
-
-#define INSERT_AT(array, at, ...)                               \
-    (memmove(&(array).items[(at) + 1], &(array).items[at],      \
-             ((array).count++ - (at)) * sizeof *(array).items), \
-     (array).items[at] = (__VA_ARGS__))
-
 static size_t record_place(const struct ledger *ledger, const struct id *handle)
 {
-    return LOWER_BOUND(ledger->records, record, id_compare(&record->handle, handle) < 0);
+    return array_lower_bound(&ledger->records, record, id_compare(&record->handle, handle) < 0);
 }
 
 static size_t blob_place(const struct ledger *ledger, uint32_t trainer_id)
 {
-    return LOWER_BOUND(ledger->blobs, blob, blob->trainer_id < trainer_id);
+    return array_lower_bound(&ledger->blobs, blob, blob->trainer_id < trainer_id);
 }
 
 const struct record *ledger_record(const struct ledger *ledger, const struct id *handle)
@@ -81,7 +61,7 @@ ps_status ledger_prepare(struct ledger *ledger, const struct blob *blob, ps_erro
     uint8_t *data = array_reserve(&ledger->blobs, 1) ? malloc(PS_MAX_BLOB_BYTES) : NULL;
     if (!data) return ps_fail_memory(err, "a trainer's blob");
     size_t at = blob_place(ledger, blob->trainer_id);
-    INSERT_AT(ledger->blobs, at, (struct blob){blob->trainer_id, 0, data});
+    array_insert(&ledger->blobs, at, (struct blob){blob->trainer_id, 0, data});
     return PS_OK;
 }
 
@@ -92,7 +72,7 @@ static void forget_oldest(struct ledger *ledger)
     for (size_t i = 1; i < ledger->records.count; i++)
         if (records[i].last_step < records[oldest].last_step) oldest = i;
     ledger->forgotten_step = records[oldest].last_step;
-    memmove(&records[oldest], &records[oldest + 1], (--ledger->records.count - oldest) * sizeof *records);
+    array_remove(&ledger->records, oldest);
 }
 
 void ledger_enter(struct ledger *ledger, const struct origin *origin, uint64_t step)
@@ -102,8 +82,8 @@ void ledger_enter(struct ledger *ledger, const struct origin *origin, uint64_t s
     if (!record) {
         if (ledger->records.count >= MAX_RECORDS) forget_oldest(ledger);
         size_t at = record_place(ledger, &origin->handle);
-        INSERT_AT(ledger->records, at,
-                  (struct record){.handle = origin->handle, .newest_sequence = sequence});
+        array_insert(&ledger->records, at,
+                     (struct record){.handle = origin->handle, .newest_sequence = sequence});
         record = &ledger->records.items[at];
     }
     if (sequence > record->newest_sequence) {

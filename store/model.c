@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-#include "common/memory.h"
-
 /* The rest of a card is left for the copies that a checkpoint pins. */
 #define GPU_SHARE 0.45
 
@@ -32,7 +30,8 @@ static void place_rows(struct model *model)
 
 ps_status block_source_check_fit(const struct block_source *source, uint64_t bytes, ps_error *err)
 {
-    uint64_t limit = memory_limit() + (source->backends.gpu ? source->backends.gpu->capacity_bytes : 0);
+    uint64_t limit =
+        source->capacity_bytes + (source->backends.gpu ? source->backends.gpu->capacity_bytes : 0);
     if (bytes <= limit) return PS_OK;
     return ps_fail(err, PS_NO_MEMORY,
                    "the model and its optimizer state need %" PRIu64 " MiB, and the server has %" PRIu64
@@ -79,8 +78,8 @@ ps_status model_create(struct catalog *catalog, struct block_source *source, str
         model->rows = calloc(catalog->row_count + 1, sizeof *model->rows);
         model->facts.counters = calloc(catalog->count, sizeof *model->facts.counters);
         model->gradients = calloc(catalog->count, sizeof *model->gradients);
-        model->seen_in = calloc(catalog->count, sizeof *model->seen_in);
-        if (!model->rows || !model->facts.counters || !model->gradients || !model->seen_in)
+        model->last_mention = calloc(catalog->count, sizeof *model->last_mention);
+        if (!model->rows || !model->facts.counters || !model->gradients || !model->last_mention)
             status = ps_fail_memory(err, "the model");
     }
     if (!status) place_rows(model);
@@ -149,7 +148,7 @@ void model_free(struct model *model)
             block_release(model->rows[row].planes[plane].block, HOLD_MODEL);
     free(model->rows);
     free(model->gradients);
-    free(model->seen_in);
+    free(model->last_mention);
     model_facts_free(&model->facts);
     free(model);
 }

@@ -9,6 +9,7 @@
 /* Where blocks come from. It outlives them all. */
 struct block_source {
     struct backends backends;
+    uint64_t capacity_bytes; /* of the host's memory that a model may take */
     _Atomic int64_t set_aside_bytes;
 };
 
@@ -51,8 +52,8 @@ struct model {
     struct block_source *source;
     struct row *rows;
     struct gradient_sample *gradients; /* for each entry */
-    uint64_t *seen_in;                 /* for each entry, the last list of tensors that named it */
-    uint64_t lists_seen;
+    uint64_t *last_mention; /* for each entry: the number of the latest time that a request named it */
+    uint64_t mentions;
     uint64_t gpu_bytes;
 };
 

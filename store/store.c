@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 
-#include "common/memory.h"
 #include "store/update.h"
 
 /* Statistics of gradients may take this share of the time, and save up this much of it. */
@@ -20,7 +19,7 @@ struct store {
     struct epochs epochs;
     _Atomic uint64_t current_epoch; /* to be read without the lock */
     uint64_t change, declared_change;
-    uint64_t given_pin_budget, memory_limit;
+    uint64_t given_pin_budget;
     unsigned pushes_awaiting_pins;
     bool frozen;
     int64_t sampling_paid_until_ns;
@@ -43,8 +42,7 @@ ps_status store_create(struct block_source *source, struct model *model, struct 
                             .epochs = epochs,
                             .current_epoch = epochs.current,
                             .change = LOADED,
-                            .given_pin_budget = pin_budget,
-                            .memory_limit = memory_limit()};
+                            .given_pin_budget = pin_budget};
     *out = store;
     return PS_OK;
 }
@@ -66,7 +64,7 @@ static uint64_t pin_budget(const struct store *store)
     uint64_t used = catalog->weight_bytes + catalog->state_bytes;
     uint64_t one_copy =
         used + used / 16 + (uint64_t)MAX_PLANES * MAX_PLANES * BLOCK_BYTES; /* Rows have gaps. */
-    return MIN(one_copy, (store->memory_limit - MIN(used, store->memory_limit)) / 2);
+    return MIN(one_copy, (store->source->capacity_bytes - MIN(used, store->source->capacity_bytes)) / 2);
 }
 
 void store_info(struct store *store, struct store_info *info)
@@ -202,15 +200,18 @@ static ps_status check_exchange(struct store *store, const struct exchange *exch
     bool pushes = exchange->push.count, applied = false;
     if (pushes && exchange->origin.epoch < store->epochs.oldest)
         return ps_fail(err, PS_ROLLED_BACK,
-                       "the push was not applied: it belongs to epoch %" PRIu64
-                       ", and an operator reset or restored the model in epoch %" PRIu64,
-                       exchange->origin.epoch, store->epochs.oldest);
+                       "the push was not applied: the model was %s since this client last heard, and is now "
+                       "in epoch %" PRIu64,
+                       exchange->origin.epoch ? "reset or restored by an operator"
+                                              : "taken back to a checkpoint by a crash",
+                       store->epochs.current);
     ps_status status = check_model(store, err);
     if (!status && pushes)
         status = ledger_look_up(&store->model->facts.ledger, &exchange->origin, &applied, err);
     *is_new = pushes && !applied;
-    if (!status && *is_new) status = tensors_resolve(store->model, exchange->push, true, err);
-    return status ? status : tensors_resolve(store->model, exchange->pull, false, err);
+    return status ? status
+                  : tensors_resolve(store->model, *is_new ? exchange->push : (struct tensors){0},
+                                    exchange->pull, err);
 }
 
 ps_status store_preview(struct store *store, const struct exchange *exchange, bool *push_is_new,
@@ -235,7 +236,7 @@ static void sample_gradients(struct store *store, const struct exchange *exchang
         struct gradient_sample *sample = &model->gradients[number];
         if (!affordable && sample->version) continue;
         *sample = (struct gradient_sample){.version = model->facts.counters[number].version + 1};
-        summary_add(&sample->summary, gradient->values, gradient->count);
+        summary_add_typed(&sample->summary, gradient->values, gradient->dtype, gradient->count);
         summary_scale(&sample->summary, exchange->scale);
     }
     if (!affordable) return;
@@ -324,7 +325,7 @@ ps_status store_exchange(struct store *store, const struct exchange *exchange, s
 
     if (!status && is_new) status = apply(store, exchange, err);
     for (size_t i = 0; i < exchange->pull.count && !status; i++)
-        pin_entry(store->model, exchange->pull.items[i].entry, pulled);
+        if (!exchange->pull.items[i].echoed) pin_entry(store->model, exchange->pull.items[i].entry, pulled);
     fill_receipt(store, &exchange->origin.handle, receipt);
     receipt->applied_now = !status && is_new;
     pthread_mutex_unlock(&store->lock);

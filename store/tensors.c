@@ -4,15 +4,16 @@
 #include <inttypes.h>
 
 #include "common/optim/dtype.h"
+#include "common/optim/loops.h"
 
 static ps_status check_against(const struct tensor *tensor, const struct spec *spec, bool pushed,
                                ps_error *err)
 {
     const char *action = pushed ? "push to" : "pull of";
     char shape[SHAPE_TEXT_BYTES];
-    if (tensor->dtype != spec->dtype)
-        return ps_fail(err, PS_MISMATCH, "%s '%.200s': got %s, expected %s", action, spec->name,
-                       dtype_name(tensor->dtype), dtype_name(spec->dtype));
+    if (!dtype_is_trained(tensor->dtype))
+        return ps_fail(err, PS_MISMATCH, "%s '%.200s': got %s, expected %s, or float16 or bfloat16 for it",
+                       action, spec->name, dtype_name(tensor->dtype), dtype_name(spec->dtype));
     if (tensor->count != spec->count)
         return ps_fail(err, PS_MISMATCH, "%s '%.200s': got %" PRIu64 " values, expected %" PRIu64 "%s%s",
                        action, spec->name, tensor->count, spec->count, spec->dims ? " for its shape " : "",
@@ -23,41 +24,56 @@ static ps_status check_against(const struct tensor *tensor, const struct spec *s
     return PS_OK;
 }
 
-ps_status tensors_resolve(struct model *model, struct tensors tensors, bool pushed, ps_error *err)
+/* Gives each mention of an entry a number of its own, which tells in which list, and where, it was last seen.
+ */
+static ps_status resolve_list(struct model *model, struct tensors tensors, const struct tensors *earlier_push,
+                              ps_error *err)
 {
-    const char *action = pushed ? "push to" : "pull of";
+    const char *action = earlier_push ? "pull of" : "push to";
     const struct catalog *catalog = model->facts.catalog;
     const struct entry *entry = NULL;
-    uint64_t list = ++model->lists_seen;
+    uint64_t first = model->mentions + 1;
     for (struct tensor *tensor = tensors.items; tensor != tensors.items + tensors.count; tensor++) {
         entry = tensor->entry = catalog_find(catalog, tensor->name, tensor->name_length, entry);
         if (!entry)
             return ps_fail(err, PS_NOT_FOUND,
                            "%s '%.200s': no such parameter; the model has %zu, such as '%.200s'", action,
                            tensor->name, catalog->count, catalog->entries[0].spec.name);
-        uint64_t *seen_in = &model->seen_in[entry - catalog->entries];
-        if (*seen_in == list)
+        uint64_t *last = &model->last_mention[entry - catalog->entries];
+        if (*last >= first)
             return ps_fail(err, PS_INVALID, "%s '%.200s': it is named twice in one call, expected once",
                            action, tensor->name);
-        *seen_in = list;
-        ps_status status = check_against(tensor, &entry->spec, pushed, err);
+        if (tensor->shared && earlier_push && *last + earlier_push->count >= first)
+            earlier_push->items[*last + earlier_push->count - first].pulled_as = tensor;
+        *last = ++model->mentions;
+        ps_status status = check_against(tensor, &entry->spec, !earlier_push, err);
         if (status) return status;
     }
     return PS_OK;
 }
 
+ps_status tensors_resolve(struct model *model, struct tensors push, struct tensors pull, ps_error *err)
+{
+    ps_status status = resolve_list(model, push, NULL, err);
+    return status ? status : resolve_list(model, pull, &push, err);
+}
+
 ps_status tensor_refuse_value(const struct tensor *tensor, const char *action, double limit, ps_error *err)
 {
-    const float *values = tensor->values;
+    float value = 0;
     uint64_t at = 0;
-    while (at + 1 < tensor->count && fabsf(values[at]) <= limit) at++;
-    if (!isfinite(values[at]))
+    for (; at < tensor->count; at++) {
+        loops_best()->widen(&value, (const char *)tensor->values + at * dtype_bytes(tensor->dtype),
+                            tensor->dtype, 1);
+        if (!(fabsf(value) <= limit)) break;
+    }
+    if (!isfinite(value))
         return ps_fail(err, PS_BAD_VALUE, "%s '%.200s': element %" PRIu64 " is %s, expected a finite number",
-                       action, tensor->name, at, isnan(values[at]) ? "NaN" : "infinite");
+                       action, tensor->name, at, isnan(value) ? "NaN" : "infinite");
     return ps_fail(err, PS_BAD_VALUE,
                    "%s '%.200s': element %" PRIu64 " is %g, expected at most %g in magnitude, past which the "
                    "optimizer overflows",
-                   action, tensor->name, at, values[at], limit);
+                   action, tensor->name, at, value, limit);
 }
 
 ps_status tensors_check_values(struct tensors gradients, float scale, ps_error *err)

@@ -1,5 +1,7 @@
 #include "store/update.h"
 
+#include "common/optim/dtype.h"
+
 struct planner {
     struct plan *plan;
     struct model *model;
@@ -37,19 +39,35 @@ static enum plan_result plan_span(struct planner *planner, struct span span, uns
     return PLAN_READY;
 }
 
+/* The pull that the update can serve while the new weights are in a register. A parameter has one back end.
+ */
+static struct tensor *echo_of(const struct model *model, const struct tensor *gradient)
+{
+    if (!gradient->pulled_as || !gradient->count) return NULL;
+    return model->rows[entry_span(gradient->entry, 0).row].backend->host_memory ? gradient->pulled_as : NULL;
+}
+
 static enum plan_result plan_gradient(struct planner *planner, const struct tensor *gradient,
                                       const struct coefficients *coefficients)
 {
     unsigned slots = optimizer_slots(&gradient->entry->spec.optimizer);
+    const struct tensor *echo = echo_of(planner->model, gradient);
     FOR_EACH_SPAN (span, gradient->entry) {
         struct plan *plan = planner->plan;
         typeof(plan->on_cpu) *updates =
             planner->model->rows[span.row].backend->host_memory ? &plan->on_cpu : &plan->on_gpu;
         if (!array_reserve(updates, 1)) return PLAN_NO_MEMORY;
         struct update *update = &updates->items[updates->count++];
-        *update = (struct update){.coefficients = *coefficients,
-                                  .count = span.bytes / sizeof(float),
-                                  .gradient = (const float *)gradient->values + span.done / sizeof(float)};
+        uint64_t first = span.done / sizeof(float);
+        *update =
+            (struct update){.coefficients = *coefficients,
+                            .count = span.bytes / sizeof(float),
+                            .gradient = (const char *)gradient->values + first * dtype_bytes(gradient->dtype),
+                            .gradient_dtype = gradient->dtype};
+        if (echo) {
+            update->echo = (char *)echo->values + first * dtype_bytes(echo->dtype);
+            update->echo_dtype = echo->dtype;
+        }
         enum plan_result result = plan_span(planner, span, slots, update);
         if (result != PLAN_READY) return result;
     }
@@ -110,6 +128,8 @@ ps_status plan_run(struct plan *plan, struct model *model, struct tensors gradie
     }
     for (size_t i = 0; i < gradients.count; i++) {
         const struct entry *entry = gradients.items[i].entry;
+        struct tensor *echo = echo_of(model, &gradients.items[i]);
+        if (echo) echo->echoed = true;
         counters_of(model, entry)->version++;
         counters_of(model, entry)->state_steps += optimizer_slots(&entry->spec.optimizer) != 0;
     }

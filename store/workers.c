@@ -1,32 +1,45 @@
 #include "store/workers.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base.h"
 
+/* Jobs come in bursts, and waking a thread takes as long as a small one does. */
+#define SPIN_NS (50 * NS_PER_US)
+
 struct job {
     void (*work)(void *context, size_t item);
     void *context;
     size_t count, batch;
     atomic_size_t next;
+    atomic_uint helpers;
 };
 
 struct workers {
     pthread_mutex_t lock;
     pthread_cond_t posted, left;
-    struct job *job; /* NULL once it has no items left to take */
-    unsigned busy, started;
+    _Atomic(struct job *) job; /* NULL once it has no items left to take */
+    unsigned started;
     bool stopping;
     pthread_t threads[];
 };
+
+#define SPIN_UNTIL(condition) \
+    for (int64_t until = now_ns() + SPIN_NS; !(condition) && now_ns() < until;) sched_yield()
 
 static void take_items(struct job *job)
 {
     for (size_t first; (first = atomic_fetch_add(&job->next, job->batch)) < job->count;)
         for (size_t i = first; i < MIN(first + job->batch, job->count); i++) job->work(job->context, i);
+}
+
+static void withdraw(struct workers *workers, struct job *job)
+{
+    if (workers->job == job) workers->job = NULL;
 }
 
 static void *worker_main(void *argument)
@@ -39,12 +52,15 @@ static void *worker_main(void *argument)
             pthread_cond_wait(&workers->posted, &workers->lock);
             continue;
         }
-        workers->busy++;
+        job->helpers++;
         pthread_mutex_unlock(&workers->lock);
         take_items(job);
         pthread_mutex_lock(&workers->lock);
-        workers->job = NULL;
-        if (--workers->busy == 0) pthread_cond_signal(&workers->left);
+        withdraw(workers, job);
+        if (--job->helpers == 0) pthread_cond_broadcast(&workers->left);
+        pthread_mutex_unlock(&workers->lock);
+        SPIN_UNTIL(workers->job);
+        pthread_mutex_lock(&workers->lock);
     }
     pthread_mutex_unlock(&workers->lock);
     return NULL;
@@ -89,15 +105,25 @@ void workers_run(struct workers *workers, size_t count, void (*work)(void *conte
     size_t batch = MAX(count / (32 * (size_t)workers_threads(workers)), 1);
     struct job job = {.work = work, .context = context, .count = count, .batch = batch};
     pthread_mutex_lock(&workers->lock);
-    workers->job = &job;
+    workers->job = &job; /* The caller of a job that this displaces finishes it. */
     pthread_mutex_unlock(&workers->lock);
     pthread_cond_broadcast(&workers->posted);
 
     take_items(&job);
 
     /* A worker that has not woken by now is not waited for. */
+    SPIN_UNTIL(!job.helpers);
     pthread_mutex_lock(&workers->lock);
-    workers->job = NULL;
-    while (workers->busy) pthread_cond_wait(&workers->left, &workers->lock);
+    withdraw(workers, &job);
+    while (job.helpers) pthread_cond_wait(&workers->left, &workers->lock);
     pthread_mutex_unlock(&workers->lock);
+}
+
+void workers_run_if_large(struct workers *workers, uint64_t threshold, uint64_t size, size_t count,
+                          void (*work)(void *context, size_t item), void *context)
+{
+    if (threshold && size >= threshold && workers->started)
+        workers_run(workers, count, work, context);
+    else
+        for (size_t i = 0; i < count; i++) work(context, i);
 }

@@ -20,6 +20,11 @@ bool dtype_is_known(uint32_t dtype)
     return dtype < COUNT_OF(dtypes);
 }
 
+bool dtype_is_trained(ps_dtype dtype)
+{
+    return dtype == PS_FLOAT32 || dtype == PS_FLOAT16 || dtype == PS_BFLOAT16;
+}
+
 size_t dtype_bytes(ps_dtype dtype)
 {
     return dtypes[dtype].bytes;

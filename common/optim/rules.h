@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "pserver.h"
+
 #ifdef __CUDACC__
 #define RULE static inline __host__ __device__
 #else
@@ -70,21 +72,25 @@ RULE void adam_rule(const struct coefficients *c, float gradient, float *value)
     value[0] = c->adam.shrink * value[0] - c->rate * (value[1] / denominator);
 }
 
-/* One rule over one run of elements. from[p] and to[p] are the same run, or do not overlap at all;
- * planes that the kernel lacks are not read. */
+/* One rule over one run of elements. from[p] and to[p] are the same run, or do not overlap at all; planes
+ * that the kernel lacks are NULL. */
 struct update {
     struct coefficients coefficients;
     uint32_t count;
-    const float *gradient;
+    const void *gradient;
     const float *from[MAX_PLANES];
     float *to[MAX_PLANES];
+    void *echo; /* NULL, or where a copy of the new weights goes; only in the host's memory */
+    ps_dtype gradient_dtype, echo_dtype; /* float32, float16 or bfloat16 */
 };
 
-/* Element i of `update`, a struct update held by value. */
+/* Updates element i of `update`, a struct update held by value with a float32 gradient, and gives its weight.
+ */
 #define UPDATE_ELEMENT(name, slots, update, i)                                                 \
-    do {                                                                                       \
+    ({                                                                                         \
         float value[1 + (slots)];                                                              \
         for (int plane = 0; plane <= (slots); plane++) value[plane] = (update).from[plane][i]; \
-        name##_rule(&(update).coefficients, (update).gradient[i], value);                      \
+        name##_rule(&(update).coefficients, ((const float *)(update).gradient)[i], value);     \
         for (int plane = 0; plane <= (slots); plane++) (update).to[plane][i] = value[plane];   \
-    } while (0)
+        value[0];                                                                              \
+    })

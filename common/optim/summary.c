@@ -40,6 +40,17 @@ void summary_add(struct summary *summary, const float *values, size_t count)
     }
 }
 
+void summary_add_typed(struct summary *summary, const void *values, ps_dtype dtype, size_t count)
+{
+    if (dtype == PS_FLOAT32) summary_add(summary, values, count);
+    float widened[4096];
+    for (size_t at = 0; dtype != PS_FLOAT32 && at < count; at += COUNT_OF(widened)) {
+        size_t run = MIN(count - at, COUNT_OF(widened));
+        loops_best()->widen(widened, (const uint16_t *)values + at, dtype, run);
+        summary_add(summary, widened, run);
+    }
+}
+
 void summary_scale(struct summary *summary, double positive_factor)
 {
     summary->mean *= positive_factor;

@@ -34,8 +34,13 @@ enum frame_kind {
 enum frame_flag {
     FLAG_RESENT = 1,  /* an earlier connection may have delivered this push */
     FLAG_APPLIED = 2, /* this push was acknowledged: only its pull is wanted again */
-    KNOWN_FLAGS = FLAG_RESENT | FLAG_APPLIED,
+    FLAG_SHARED = 4,  /* the payload begins with each tensor's offset in the client's heap, or NOT_SHARED */
+    KNOWN_FLAGS = FLAG_RESENT | FLAG_APPLIED | FLAG_SHARED,
 };
+
+/* Older than any, so a push that carries it is refused and its sender is told the current one. */
+#define NO_EPOCH 0
+#define NOT_SHARED UINT64_MAX
 
 struct frame {
     uint32_t magic;

@@ -10,9 +10,10 @@
 /* From this size on, copying through a buffer costs more than a system call saves. */
 #define DIRECT_BYTES (16 * KIB)
 
-ps_status stream_open(struct stream *stream, int fd, int64_t (*patience_ns)(struct stream *), ps_error *err)
+ps_status stream_open(struct stream *stream, struct transport transport,
+                      int64_t (*patience_ns)(struct stream *), ps_error *err)
 {
-    *stream = (struct stream){.transport = {.fd = fd}, .patience_ns = patience_ns};
+    *stream = (struct stream){.transport = transport, .patience_ns = patience_ns};
     stream->in = aligned_alloc(64, 2 * (size_t)STREAM_BUFFER_BYTES);
     if (stream->in) {
         stream->out = stream->in + STREAM_BUFFER_BYTES;
@@ -34,7 +35,7 @@ static ps_status sleep_patiently(struct stream *stream, short events, ps_error *
     int64_t patience = stream->patience_ns(stream), start = now_ns();
     if (patience <= 0)
         return ps_fail(err, PS_TIMEOUT, "it stalled for %.1f s", to_seconds(stream->stalled_ns));
-    transport_sleep(&stream->transport, events, -1, patience);
+    stream->transport.type->sleep(&stream->transport, events, -1, patience);
     stream->stalled_ns += now_ns() - start;
     return PS_OK;
 }
@@ -47,7 +48,8 @@ static ps_status move(struct stream *stream, short events, const struct iovec *p
     struct lull lull = {0};
     ps_status status = stream->broken ? ps_fail(err, PS_UNAVAILABLE, "the connection broke") : PS_OK;
     while (!status) {
-        ssize_t bytes = (events == POLLIN ? transport_receive : transport_send)(transport, parts, count);
+        ssize_t bytes =
+            (events == POLLIN ? transport->type->receive : transport->type->send)(transport, parts, count);
         if (bytes > 0) {
             transport_end_lull(transport, &lull);
             *moved = (size_t)bytes;
@@ -69,13 +71,13 @@ ps_status stream_flush(struct stream *stream, ps_error *err)
 {
     struct cursor unsent = {stream->parts, stream->parts + stream->part_count, 0};
     stream->part_count = stream->out_end = 0;
-    while (unsent.part != unsent.end) {
+    while (!cursor_is_done(&unsent)) {
         struct iovec parts[STREAM_PARTS];
         size_t sent;
         ps_status status =
             move(stream, POLLOUT, parts, cursor_gather(&unsent, parts, STREAM_PARTS), &sent, err);
         if (status) return status;
-        cursor_advance(&unsent, NULL, sent);
+        cursor_skip(&unsent, sent);
     }
     return PS_OK;
 }
@@ -166,11 +168,17 @@ static ps_status make_room(struct stream *stream, size_t bytes, ps_error *err)
 
 static void add_part(struct stream *stream, const void *data, size_t bytes)
 {
-    struct iovec *last = stream->part_count ? &stream->parts[stream->part_count - 1] : NULL;
-    if (last && (char *)last->iov_base + last->iov_len == data)
-        last->iov_len += bytes;
+    struct part *last = stream->part_count ? &stream->parts[stream->part_count - 1] : NULL;
+    if (last && (char *)last->data + last->bytes == data)
+        last->bytes += bytes;
     else if (bytes)
-        stream->parts[stream->part_count++] = (struct iovec){(void *)data, bytes};
+        stream->parts[stream->part_count++] = (struct part){(void *)data, bytes, 0};
+}
+
+size_t stream_room(const struct stream *stream)
+{
+    size_t left = STREAM_BUFFER_BYTES - stream->out_end;
+    return left >= DIRECT_BYTES ? left : STREAM_BUFFER_BYTES;
 }
 
 ps_status stream_reserve(struct stream *stream, size_t bytes, void **room, ps_error *err)

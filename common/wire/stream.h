@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/wire/frame.h"
+#include "common/wire/parts.h"
 #include "common/wire/transport.h"
 
 enum { STREAM_BUFFER_BYTES = 64 << 10, STREAM_PARTS = 64 };
@@ -18,12 +19,13 @@ struct stream {
 
     uint8_t *in, *out; /* STREAM_BUFFER_BYTES each */
     size_t in_start, in_end, out_end;
-    struct iovec parts[STREAM_PARTS];
+    struct part parts[STREAM_PARTS];
     size_t part_count;
 };
 
-/* Takes the descriptor, also on failure. */
-ps_status stream_open(struct stream *stream, int fd, int64_t (*patience_ns)(struct stream *), ps_error *err);
+/* Takes the transport, also on failure. */
+ps_status stream_open(struct stream *stream, struct transport transport,
+                      int64_t (*patience_ns)(struct stream *), ps_error *err);
 void stream_close(struct stream *stream);
 
 /* Reads flush what was written before they wait, so replies to a run of requests leave together. */
@@ -41,6 +43,8 @@ ps_status stream_read_frame(struct stream *stream, uint64_t control_limit, struc
 
 /* Points at room for `bytes`, at most STREAM_BUFFER_BYTES, which the caller fills before its next call. */
 ps_status stream_reserve(struct stream *stream, size_t bytes, void **room, ps_error *err);
+/* The most that is worth reserving at once: what is left of the buffer, or all of it if little is. */
+size_t stream_room(const struct stream *stream);
 /* Small writes are copied. Large ones are not: *lent is set, and `data` must last until a flush. */
 ps_status stream_write(struct stream *stream, const void *data, size_t bytes, bool *lent, ps_error *err);
 /* Writes a header and its control message, which may be NULL. */

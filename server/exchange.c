@@ -1,0 +1,142 @@
+#include "server/exchange.h"
+
+#include <float.h>
+
+#include "common/wire/wire.pb-c.h"
+#include "server/payload.h"
+
+/* `list` may be NULL. Adds their sizes to *bytes. */
+static ps_status read_tensors(const Wire__Tensors *list, struct arena *arena, struct tensors *tensors,
+                              uint64_t *bytes, ps_error *err)
+{
+    if (!list) return PS_OK;
+    if (list->n_counts > MAX_PARAMETERS || list->n_dtypes != list->n_counts)
+        return ps_fail(err, PS_PROTOCOL,
+                       "a list has %zu counts and %zu types, expected as many, and at most %d",
+                       list->n_counts, list->n_dtypes, MAX_PARAMETERS);
+    *tensors = (struct tensors){arena_take(arena, list->n_counts * sizeof(struct tensor)), list->n_counts};
+    if (!tensors->items) return ps_fail_memory(err, "a list of tensors");
+    size_t at = 0;
+    for (size_t i = 0; i < tensors->count; i++) {
+        const char *name = at < list->names.len ? (const char *)list->names.data + at : NULL;
+        const char *end = name ? memchr(name, '\0', list->names.len - at) : NULL;
+        if (!end) return ps_fail(err, PS_PROTOCOL, "a list has %zu names, expected %zu", i, tensors->count);
+        ps_status status = tensor_check(name, list->dtypes[i], list->counts[i], err);
+        if (status) return status;
+        tensors->items[i] = (struct tensor){.name = name,
+                                            .name_length = (size_t)(end - name),
+                                            .count = list->counts[i],
+                                            .dtype = list->dtypes[i]};
+        at += tensors->items[i].name_length + 1;
+        *bytes += tensor_bytes(&tensors->items[i]);
+    }
+    return PS_OK;
+}
+
+struct request {
+    struct exchange exchange;
+    struct blob blob;
+    uint64_t push_bytes, pull_bytes; /* wherever the tensors are */
+};
+
+static ps_status read_request(struct connection *connection, const Wire__Exchange *message,
+                              struct request *request, ps_error *err)
+{
+    const struct frame *frame = &connection->request;
+    *request = (struct request){
+        .exchange = {.origin = connection->origin,
+                     .scale = message->scale,
+                     .samples = message->samples,
+                     .blob = message->has_blob ? &request->blob : NULL},
+        .blob = {connection->origin.trainer_id, (uint32_t)message->blob.len, message->blob.data},
+    };
+    struct exchange *exchange = &request->exchange;
+    exchange->origin.sequence = frame->sequence;
+    exchange->origin.epoch = frame->epoch;
+    exchange->origin.resent = frame->flags & FLAG_RESENT;
+    ps_status status = read_tensors(frame->flags & FLAG_APPLIED ? NULL : message->push, &connection->arena,
+                                    &exchange->push, &request->push_bytes, err);
+    if (!status)
+        status = read_tensors(message->pull, &connection->arena, &exchange->pull, &request->pull_bytes, err);
+    if (!status && frame->flags & FLAG_SHARED)
+        status = payload_read_places(connection, exchange->push, exchange->pull, err);
+    if (!status) status = connection_expect_payload(connection, tensors_carried_bytes(exchange->push), err);
+    if (status) return status;
+    if (!(message->scale > 0 && message->scale <= FLT_MAX))
+        return ps_fail(err, PS_INVALID, "a push's scale is %g, expected a positive, finite float",
+                       message->scale);
+    if (message->blob.len > PS_MAX_BLOB_BYTES)
+        return ps_fail(err, PS_TOO_LARGE, "a push's blob has %zu bytes, expected at most %d",
+                       message->blob.len, PS_MAX_BLOB_BYTES);
+    return PS_OK;
+}
+
+/* No memory is reserved or touched for a large request until its names and sizes are known to be right. */
+static ps_status screen(struct connection *connection, struct request *request, ps_error *err)
+{
+    struct exchange *exchange = &request->exchange;
+    if (payload_is_small(connection, request->pull_bytes) && request->push_bytes <= STREAM_BUFFER_BYTES)
+        return PS_OK;
+    bool is_new;
+    ps_status status = store_preview(connection->store, exchange, &is_new, err);
+    if (status || is_new) return status;
+    exchange->push.count = 0;
+    return connection_skip_payload(connection, err);
+}
+
+/* A pull waits for a model to come, and a push does not. Nothing is reserved while it waits. */
+static ps_status run(struct connection *connection, struct request *request, struct receipt *receipt,
+                     ps_error *err)
+{
+    struct exchange *exchange = &request->exchange;
+    for (;;) {
+        ps_status status = screen(connection, request, err);
+        if (!status) status = payload_receive(connection, exchange->push, request->pull_bytes, err);
+        if (!status)
+            status = store_exchange(connection->store, exchange, &connection->waiter, &connection->pulled,
+                                    receipt, err);
+        if (status != PS_UNINITIALIZED || exchange->push.count) return status;
+        budget_release(&connection->server->budget, &connection->reservation);
+        status = connection_await_model(connection, err);
+        if (status) return status;
+    }
+}
+
+static void count(struct connection *connection, const struct request *request, bool applied)
+{
+    struct traffic *traffic = connection->traffic;
+    if (applied) {
+        traffic->pushes++;
+        traffic->bytes_in += request->push_bytes;
+    }
+    if (request->exchange.pull.count) {
+        traffic->pulls++;
+        traffic->bytes_out += request->pull_bytes;
+    }
+}
+
+ps_status exchange_serve(struct connection *connection, ps_error *err)
+{
+    Wire__Exchange *message;
+    struct request request;
+    struct receipt receipt;
+    ps_status status = connection_decode(connection, &wire__exchange__descriptor, &message, err);
+    if (status) return status;
+    status = read_request(connection, message, &request, err);
+    if (!status) status = run(connection, &request, &receipt, err);
+    if (status) {
+        connection->traffic->refused_pushes += message->push != NULL;
+        return status;
+    }
+    struct tensors pull = request.exchange.pull;
+    count(connection, &request, receipt.applied_now);
+    if (receipt.applied_now && connection->checkpointer) checkpointer_note_change(connection->checkpointer);
+    if (connection->request.flags & FLAG_SHARED) status = payload_write_shared(connection, pull, err);
+    if (status && message->push)
+        return ps_fail(err, status, "the push was applied, but its pull failed: %s", err->text);
+    if (!status && message->durable && (status = connection_await_durable(connection, receipt.change, err)))
+        return ps_fail(err, status, "the push was applied, but is not durable: %s", err->text);
+    if (!status) status = connection_send_receipt(connection, &receipt, tensors_carried_bytes(pull), err);
+    for (size_t i = 0; i < pull.count && !status; i++) status = payload_send(connection, &pull.items[i], err);
+    return status;
+}
