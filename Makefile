@@ -91,7 +91,7 @@ $(CORE): $(COMMON_OBJECTS) $(CLIENT_OBJECTS) $(PADDLE_OBJECTS) $(SERVER_OBJECTS)
 define link
 @mkdir -p $(@D)
 @echo "  LINK $@"
-$(Q)$(CC) $(ALL_LDFLAGS) -o $@ $(filter %.o %.a,$^) $(1)
+$(Q)$(CC) $(ALL_LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(1)
 endef
 
 $(PSERVER): $(CLI_OBJECTS) $(GPU_OBJECTS) $(CORE)
@@ -116,5 +116,5 @@ $(BUILD)/lib/%.so.$(VERSION): $(BUILD)/obj/%.o
 $(BUILD)/lib/%.so: $(BUILD)/lib/%.so.$(VERSION)
 	$(Q)ln -sf $(<F) $@.$(ABI_VERSION) && ln -sf $(<F) $@
 
--include scripts/install.mk scripts/lint.mk examples/build.mk tests/build.mk tests/gpu/build.mk
+-include scripts/bench.mk scripts/install.mk scripts/lint.mk examples/build.mk tests/build.mk tests/gpu/build.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -12,6 +12,7 @@ $(TEST_SUPPORT): EXTRA_CFLAGS := $(TIDY_CFLAGS)
 
 $(TEST_PROGRAMS): $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(TEST_SUPPORT) $(CORE)
 	$(call link,$(TEST_LIBS))
+$(BUILD)/tests/test_bench: $(call objects,cli/bench/model.c)
 
 $(TEST_PRELOADS): $(BUILD)/%.so: %.c
 	@mkdir -p $(@D)

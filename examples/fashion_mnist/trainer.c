@@ -66,6 +66,7 @@ static void connect_to_server(struct trainer *trainer)
 {
     ps_options options = PS_OPTIONS_INIT;
     options.trainer_id = trainer->flags->trainer_id;
+    options.rewinds = true;
     options.log = log_line;
     options.log_context = trainer;
     check(trainer, ps_connect(trainer->flags->pservers, &options, &trainer->client, &trainer->error));

@@ -30,7 +30,8 @@ static void fused_sgd(const struct update *u)
 {
     for (size_t i = 0; i < u->count; i++)
         u->to[0][i] = fmaf(-u->coefficients.rate,
-                           full_gradient(&u->coefficients, u->gradient[i], u->from[0][i]), u->from[0][i]);
+                           full_gradient(&u->coefficients, ((const float *)u->gradient)[i], u->from[0][i]),
+                           u->from[0][i]);
 }
 
 static void run_flawed(struct update u)

@@ -27,9 +27,9 @@ cudaError_t cudaDriverGetVersion(int *version)
 
 cudaError_t cudaGetDeviceCount(int *count)
 {
-    cudaError_t result = call_begin(CALL_ON_DRIVER);
+    cudaError_t result = api_call_begin(CALL_ON_DRIVER);
     if (!result) *count = (int)double_state.settings.devices;
-    return call_end(result);
+    return api_call_end(result);
 }
 
 static cudaError_t check_device(int device)
@@ -40,16 +40,16 @@ static cudaError_t check_device(int device)
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device)
 {
-    cudaError_t result = call_begin(CALL_ON_DRIVER);
+    cudaError_t result = api_call_begin(CALL_ON_DRIVER);
     if (!result) result = check_device(device);
     if (!result) *properties = (cudaDeviceProp){.name = "CUDA test double", .major = 7, .minor = 5};
-    return call_end(result);
+    return api_call_end(result);
 }
 
 cudaError_t cudaSetDevice(int device)
 {
-    cudaError_t result = call_begin(CALL_ON_DRIVER);
+    cudaError_t result = api_call_begin(CALL_ON_DRIVER);
     if (!result) result = check_device(device);
     if (!result) current_device = device;
-    return call_end(result);
+    return api_call_end(result);
 }

@@ -65,37 +65,37 @@ static cudaError_t remove_allocation(int owner, void *address)
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result) {
         *free_bytes = room_on_device();
         *total_bytes = double_state.settings.memory_mib * MIB;
     }
-    return call_end(result);
+    return api_call_end(result);
 }
 
 cudaError_t cudaMalloc(void **memory, size_t bytes)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result && bytes > room_on_device()) result = cudaErrorMemoryAllocation;
     if (!result) *memory = add_allocation(current_device, bytes);
-    return call_end(result);
+    return api_call_end(result);
 }
 
 cudaError_t cudaMallocHost(void **memory, size_t bytes)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result) *memory = add_allocation(PINNED_HOST, bytes);
-    return call_end(result);
+    return api_call_end(result);
 }
 
 cudaError_t cudaFree(void *memory)
 {
-    call_begin(CALL_THAT_FREES);
-    return call_end(remove_allocation(current_device, memory));
+    api_call_begin(CALL_THAT_FREES);
+    return api_call_end(remove_allocation(current_device, memory));
 }
 
 cudaError_t cudaFreeHost(void *memory)
 {
-    call_begin(CALL_THAT_FREES);
-    return call_end(remove_allocation(PINNED_HOST, memory));
+    api_call_begin(CALL_THAT_FREES);
+    return api_call_end(remove_allocation(PINNED_HOST, memory));
 }

@@ -48,7 +48,7 @@ struct double_counts double_counts(void)
     return counts;
 }
 
-cudaError_t call_begin(enum call call)
+cudaError_t api_call_begin(enum call call)
 {
     pthread_mutex_lock(&lock);
     const struct double_settings *settings = &double_state.settings;
@@ -59,7 +59,7 @@ cudaError_t call_begin(enum call call)
     return call == CALL_ON_DEVICE ? double_state.ruin[current_device] : cudaSuccess;
 }
 
-cudaError_t call_end(cudaError_t result)
+cudaError_t api_call_end(cudaError_t result)
 {
     pthread_mutex_unlock(&lock);
     return result;

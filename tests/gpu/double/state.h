@@ -17,9 +17,9 @@ extern _Thread_local int current_device;
 enum call { CALL_ON_DRIVER, CALL_ON_DEVICE, CALL_THAT_FREES };
 
 /* Takes the lock, and returns the error that the call must fail with, if any. */
-cudaError_t call_begin(enum call call);
+cudaError_t api_call_begin(enum call call);
 /* Drops the lock, and returns `result`. */
-cudaError_t call_end(cudaError_t result);
+cudaError_t api_call_end(cudaError_t result);
 /* Reports a bug in the caller, and returns `result`. */
 cudaError_t misuse(cudaError_t result, const char *format, ...) PRINTF_LIKE(2);
 /* Zeroed. The double has no use for going on without memory. */

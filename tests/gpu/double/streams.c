@@ -43,17 +43,17 @@ static cudaError_t run_until(struct stream *stream, uint64_t finished)
 
 static cudaError_t enqueue(struct stream *stream, struct work work)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result) result = check_handle(stream->device, "stream");
     if (!result) result = work_check(&work, stream->device);
-    if (result) return call_end(result);
+    if (result) return api_call_end(result);
     if (work.kind == WORK_LAUNCH) work.launch.number = ++double_state.counts.launches;
     struct queued *newest = allocate_or_abort(sizeof *newest);
     newest->work = work;
     *stream->end = newest;
     stream->end = &newest->next;
     stream->queued++;
-    return call_end(cudaSuccess);
+    return api_call_end(cudaSuccess);
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
@@ -80,63 +80,63 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 threads, void *
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
 {
     (void)flags;
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
-    if (result) return call_end(result);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
+    if (result) return api_call_end(result);
     *stream = allocate_or_abort(sizeof **stream);
     **stream = (struct stream){.device = current_device, .end = &(*stream)->oldest};
     double_state.counts.live++;
-    return call_end(cudaSuccess);
+    return api_call_end(cudaSuccess);
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result) result = check_handle(stream->device, "stream");
-    return call_end(result ? result : run_until(stream, stream->queued));
+    return api_call_end(result ? result : run_until(stream, stream->queued));
 }
 
 /* As in CUDA, its work still runs. */
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
-    call_begin(CALL_THAT_FREES);
+    api_call_begin(CALL_THAT_FREES);
     run_until(stream, stream->queued);
     free(stream);
     double_state.counts.live--;
-    return call_end(cudaSuccess);
+    return api_call_end(cudaSuccess);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
 {
     (void)flags;
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
-    if (result) return call_end(result);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
+    if (result) return api_call_end(result);
     *event = allocate_or_abort(sizeof **event);
     (*event)->device = current_device;
     double_state.counts.live++;
-    return call_end(cudaSuccess);
+    return api_call_end(cudaSuccess);
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result) result = check_handle(event->device, "event");
     if (!result) result = check_handle(stream->device, "stream");
     if (!result) *event = (struct event){event->device, stream, stream->queued};
-    return call_end(result);
+    return api_call_end(result);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
-    cudaError_t result = call_begin(CALL_ON_DEVICE);
+    cudaError_t result = api_call_begin(CALL_ON_DEVICE);
     if (!result) result = check_handle(event->device, "event");
     if (!result && event->stream) result = run_until(event->stream, event->queued);
-    return call_end(result);
+    return api_call_end(result);
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event)
 {
-    call_begin(CALL_THAT_FREES);
+    api_call_begin(CALL_THAT_FREES);
     free(event);
     double_state.counts.live--;
-    return call_end(cudaSuccess);
+    return api_call_end(cudaSuccess);
 }
