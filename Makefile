@@ -2,6 +2,8 @@
 # make demo       train, kill, restart and save a real model; installs what is missing
 # make test       every test, plain and under the sanitizers; installs what is missing
 # make lint       clang-format, clang-tidy, shellcheck and ruff
+# make test-torch the optimizers and saves against PyTorch, which PYTHON must have
+# make bench      pserver beside its peers; installs them under $(BUILD)
 # make install    into $(DESTDIR)$(PREFIX)
 # make gpu-bundle the server and its GPU tests, packed for a host with nothing installed
 
@@ -116,5 +118,5 @@ $(BUILD)/lib/%.so.$(VERSION): $(BUILD)/obj/%.o
 $(BUILD)/lib/%.so: $(BUILD)/lib/%.so.$(VERSION)
 	$(Q)ln -sf $(<F) $@.$(ABI_VERSION) && ln -sf $(<F) $@
 
--include scripts/bench.mk scripts/install.mk scripts/lint.mk examples/build.mk tests/build.mk tests/gpu/build.mk
+-include scripts/bench.mk scripts/install.mk scripts/lint.mk examples/build.mk tests/build.mk tests/torch.mk tests/gpu/build.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -115,8 +115,10 @@ ps_status ps_init(ps_client *client, const ps_parameter *parameters, size_t coun
                   ps_error *err)
 {
     ps_status status = client_enter(client, __func__, err);
-    if (!status) status = specs_check_count(parameters ? count : 0, err);
+    if (!status) status = specs_check_count(count, err);
     if (status) return status;
+    if (!parameters)
+        return ps_fail(err, PS_INVALID, "init: the array is NULL, expected %zu parameters", count);
     struct arena arena = ARENA_UNLIMITED;
     struct spec *specs = arena_array(&arena, count, sizeof *specs);
     Wire__Model model = WIRE__MODEL__INIT;

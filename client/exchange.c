@@ -33,6 +33,7 @@ struct list {
 static ps_tensor item_of(struct list list, size_t i)
 {
     if (list.tensors) return list.tensors[i];
+    assert(list.gradients);
     const ps_gradient *gradient = &list.gradients[i];
     return (ps_tensor){gradient->name, (void *)gradient->values, gradient->count, gradient->dtype};
 }

@@ -133,14 +133,18 @@ static ps_status ask(struct session *session, enum frame_kind kind, const void *
             err, status,
             "that port speaks HTTP; expected the trainers' port, by default one above the admin port");
     if (status) return status;
-    if (reply->kind == FRAME_ERROR) return frame_decode_error(reply, control, &session->arena, err);
+    if (reply->kind == FRAME_ERROR) {
+        status = frame_decode_error(reply, control, &session->arena, err);
+        assert(status);
+        return status;
+    }
     return frame_decode(reply, control, type, &session->arena, answer, err);
 }
 
 static ps_status say_hello(struct session *session, struct nonces *nonces, ps_error *err)
 {
     Wire__Hello hello = WIRE__HELLO__INIT;
-    Wire__Challenge *challenge;
+    Wire__Challenge *challenge = NULL;
     hello.version = PROTOCOL_VERSION;
     hello.nonce = id_to_field(&nonces->client);
     ps_status status = id_random(&nonces->client, err);
@@ -218,7 +222,7 @@ static ps_status log_in(struct session *session, struct greeting *greeting, ps_e
     login.resending_since_step = greeting->resending_since_step;
     login.has_scratch = session->uses_scratch;
     login.scratch = id_to_field(&session->scratch);
-    Wire__Welcome *welcome;
+    Wire__Welcome *welcome = NULL;
     struct frame reply;
     ps_status status = token->length ? token_prove(token, PROVER_CLIENT, nonces, proof, err) : PS_OK;
     if (!status)

@@ -16,10 +16,10 @@
 /* `items` is the address of the array's pointer, whatever its type. */
 static inline bool array_grow(void *items, size_t *capacity, size_t needed, size_t item_bytes)
 {
-    if (needed <= *capacity) return true;
-    size_t grown = needed > 2 * *capacity ? needed : 2 * *capacity;
     void *memory;
     memcpy(&memory, items, sizeof memory);
+    if (memory && needed <= *capacity) return true;
+    size_t grown = needed > 2 * *capacity ? needed : 2 * *capacity + 1;
     memory = reallocarray(memory, grown, item_bytes);
     if (!memory) return false;
     memcpy(items, &memory, sizeof memory);

@@ -101,7 +101,8 @@ static bool run_batch(struct gpu *gpu, const struct update *updates, size_t coun
     for (size_t i = 0; i < count; i++) {
         size_t at = round_up(used, GRADIENT_ALIGNMENT), bytes = updates[i].count * sizeof(float);
         assert(!updates[i].echo);
-        loops_best()->widen((float *)(stage->bytes + at), updates[i].gradient, updates[i].gradient_dtype, updates[i].count);
+        loops_best()->widen((float *)(stage->bytes + at), updates[i].gradient, updates[i].gradient_dtype,
+                            updates[i].count);
         table[i] = updates[i];
         table[i].gradient = gpu->batch_on_card + at;
         used = at + bytes;

@@ -337,8 +337,8 @@ ps_status store_pull_all(struct store *store, slice_list *pulled, struct catalog
 {
     pthread_mutex_lock(&store->lock);
     ps_status status = check_model(store, err);
-    struct catalog *current = status ? NULL : store->model->facts.catalog;
-    if (current && !array_reserve(pulled, current->row_count + 2 * current->count))
+    struct catalog *current = store->model ? store->model->facts.catalog : NULL;
+    if (!status && !array_reserve(pulled, current->row_count + 2 * current->count))
         status = ps_fail_memory(err, "a pull");
     if (!status) {
         for (size_t i = 0; i < current->count; i++) pin_entry(store->model, &current->entries[i], pulled);

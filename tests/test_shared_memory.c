@@ -366,6 +366,7 @@ static _Noreturn void scribble(const char *address, uint64_t seed, bool stops)
     transport->type->send(transport, &(struct iovec){call.head.items, call.head.count}, 1);
     struct ring_file *file =
         (struct ring_file *)mapping_of(getpid(), "pserver-rings"); /* NOLINT(performance-no-int-to-ptr) */
+    if (!file) _exit(1);
     for (int i = 0; i < 300; i++) {
         uint64_t choice = random_next(&seed), value = random_next(&seed), side = choice >> 8 & 1;
         uint64_t move = choice >> 9 & 31 ? value % 4096 : value << choice % 33;

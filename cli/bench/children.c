@@ -98,7 +98,7 @@ uint64_t own_server_memory(const struct own_server *server, const char *field)
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
 {
     (void)status, (void)type, (void)place;
-    remove(path);
+    (void)remove(path);
     return 0;
 }
 

@@ -62,7 +62,7 @@ void report_add(struct report *report, struct result *result)
     bool steps = result->trainers;
     printf(ROW, result->name, cell(true, value, unit).text, cell(steps, p99, unit).text,
            cell(steps, rate, "").text, cell(steps, bytes_per_second / 1e9, "").text,
-           cell(ceiling, ceiling, unit).text, cell(ceiling, ratio, "x").text);
+           cell(ceiling > 0, ceiling, unit).text, cell(ceiling > 0, ratio, "x").text);
     fflush(stdout);
 }
 

@@ -73,7 +73,7 @@ BODY void update_body(const struct update *update)
 #define PEAK_BITS(type, values, count)                                                                 \
     ({                                                                                                 \
         enum { LANES = 256 / sizeof(type) };                                                           \
-        typedef type __attribute__((may_alias)) word;                                                  \
+        typedef typeof(type) __attribute__((may_alias)) word;                                          \
         const word *words = (values);                                                                  \
         type mask = (type) ~(type)0 >> 1, most = 0, lanes[LANES] = {0};                                \
         size_t at = 0;                                                                                 \

@@ -10,8 +10,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames, stores and mo
 enum {
     PROTOCOL_VERSION = 1,
     DEFAULT_PORT = 20134,
-    /* "PS\r\n": the line end makes an HTTP server that was dialled by mistake answer at once. */
-    FRAME_MAGIC = 0x0a0d5350,
+    /* "PS \n": the space and line end make an HTTP server that was dialled by mistake answer at once. */
+    FRAME_MAGIC = 0x0a205350,
     /* The control message and each tensor are padded to a multiple of this. */
     FRAME_ALIGNMENT = 8,
     MAX_HANDSHAKE_BYTES = 1024,

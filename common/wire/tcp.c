@@ -76,7 +76,7 @@ static ps_status resolve(const struct address *address, struct addrinfo **found,
     snprintf(port, sizeof port, "%u", address->port);
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     int failure = getaddrinfo(address->host, port, &hints, found);
-    if (!failure) return PS_OK;
+    if (!failure && *found) return PS_OK;
     return ps_fail(err, PS_UNAVAILABLE, "cannot resolve '%s': %s", address->host, gai_strerror(failure));
 }
 
