@@ -3,8 +3,13 @@
 # database, so that a check also holds on other distributions and for libraries built by hand.
 set -euo pipefail
 
-readonly RUFF_VERSION=0.17.8
-readonly VENV=${BUILD:-build}/lint-venv
+readonly BUILD=${BUILD:-build}
+# What pip installs into each $BUILD/NAME-venv. MXNet's last release needs an old numpy.
+declare -rA REQUIREMENTS=(
+    [lint]="ruff==0.17.8 mypy==2.5.0"
+    [bench]="torch==2.16.0 safetensors==0.8.0 numpy==2.4.6 matplotlib==3.11.2"
+    [mxnet]="mxnet==1.9.1 numpy==1.23.5"
+)
 readonly DATASET=${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}
 read -ra cc <<<"${CC:-cc}"
 read -ra cxx <<<"${CXX:-g++}"
@@ -17,7 +22,8 @@ Usage: $0 check|install GROUP...
   check     names what is missing, and installs nothing
   install   installs what is missing, on Debian or Ubuntu
 
-Groups: build, examples, demo, test, lint. Honours CC, CXX, PKG_CONFIG, BUILD and FASHION_MNIST_DIR.
+Groups: build, examples, demo, test, lint, bench (several GB, for torch).
+Honours CC, CXX, PKG_CONFIG, BUILD, FASHION_MNIST_DIR, BENCH_PYTHON and BENCH_MXNET_PYTHON.
 USAGE
 }
 
@@ -37,6 +43,12 @@ need() {
 
 need_command() { need "$1" "$2" command -v "$2"; }
 need_library() { need "$1" "$2" "${pkg_config[@]}" --exists "$2"; }
+
+need_venv() {
+    if [[ $(cat "$BUILD/$1-venv/installed" 2>/dev/null) == "${REQUIREMENTS[$1]}" ]]; then return; fi
+    need python3-venv "Python's venv" python3 -c 'import ensurepip, venv'
+    venvs+=("$1")
+}
 
 group_build() {
     need gcc "a C compiler (${cc[0]})" command -v "${cc[0]}"
@@ -77,14 +89,17 @@ group_lint() {
     need_command clang-format clang-format
     need_command clang-tidy clang-tidy
     need_command shellcheck shellcheck
-    if [[ $("$VENV/bin/ruff" --version 2>/dev/null) != "ruff $RUFF_VERSION" ]]; then
-        need python3-venv "Python's venv" python3 -c 'import ensurepip, venv'
-        ruff_is_missing=true
-    fi
+    need_venv lint
+}
+
+group_bench() {
+    group_build
+    [[ ${BENCH_PYTHON:-} ]] || need_venv bench
+    [[ ${BENCH_MXNET_PYTHON:-} ]] || need_venv mxnet
 }
 
 find_missing() {
-    packages=() missing='' ruff_is_missing=false
+    packages=() missing='' venvs=()
     local group
     for group in "$@"; do
         declare -F "group_$group" >/dev/null || fail "There is no group '$group'." "$(usage)"
@@ -94,8 +109,10 @@ find_missing() {
 
 check() {
     find_missing "$@"
-    if $ruff_is_missing; then
-        fail "Missing: ${missing:+$missing, }ruff $RUFF_VERSION in $VENV." "To install: $0 install $*"
+    local name
+    for name in "${venvs[@]}"; do missing+="${missing:+, }${REQUIREMENTS[$name]} in $BUILD/$name-venv"; done
+    if ((${#venvs[@]})); then
+        fail "Missing: $missing." "To install: $0 install $*"
     elif [[ $missing ]]; then
         fail "Missing: $missing." "On Debian or Ubuntu, run: $0 install $*" \
             "or: sudo apt-get install ${packages[*]}"
@@ -118,16 +135,23 @@ install_packages() {
     "${apt_get[@]}" install -y --no-install-recommends "${packages[@]}"
 }
 
-install_ruff() {
-    echo "Installing with pip, into $VENV: ruff $RUFF_VERSION"
-    python3 -m venv --clear "$VENV"
-    "$VENV/bin/pip" install --quiet --disable-pip-version-check "ruff==$RUFF_VERSION"
+install_venv() {
+    local venv=$BUILD/$1-venv requirements
+    read -ra requirements <<<"${REQUIREMENTS[$1]}"
+    echo "Installing with pip, into $venv: ${requirements[*]}"
+    python3 -m venv --clear "$venv" &&
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --only-binary :all: "${requirements[@]}" &&
+        echo "${requirements[*]}" >"$venv/installed"
 }
 
 install() {
     find_missing "$@"
     if [[ $missing ]]; then install_packages; fi
-    if $ruff_is_missing; then install_ruff; fi
+    local name
+    for name in "${venvs[@]}"; do
+        # MXNet is retired and does not install on newer Pythons; the benchmark's table then says so.
+        install_venv "$name" || [[ $name == mxnet ]] || fail "Could not install ${REQUIREMENTS[$name]}."
+    done
     find_missing "$@"
     [[ ! $missing ]] || fail "Still missing after the installation: $missing."
 }

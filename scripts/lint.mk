@@ -1,6 +1,7 @@
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 RUFF := $(BUILD)/lint-venv/bin/ruff
+MYPY := $(BUILD)/lint-venv/bin/mypy
 
 SOURCE_FOLDERS := $(wildcard cli client common cuda examples http include scripts server store tests .ci)
 SOURCE_FILES := $(sort $(shell find $(SOURCE_FOLDERS) -type f))
@@ -27,6 +28,8 @@ lint-python:
 ifneq ($(PYTHON_FILES),)
 	$(Q)$(RUFF) check --no-cache --quiet $(PYTHON_FILES)
 	$(Q)$(RUFF) format --no-cache --check --quiet $(PYTHON_FILES)
+	$(Q)$(MYPY) --strict --ignore-missing-imports --no-error-summary --cache-dir $(BUILD)/mypy-cache \
+		$(filter-out tests/%,$(PYTHON_FILES))
 endif
 
 # -fno-caret-diagnostics only drops the count of warnings in system headers, which --quiet leaves.
