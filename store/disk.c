@@ -15,6 +15,7 @@
 #include <xxhash.h>
 
 #include "common/base.h"
+#include "store/audit.h"
 
 /* LMDB holds a transaction's values in memory until it commits. */
 #define TXN_BYTES (16 * MIB)
@@ -23,7 +24,7 @@
 
 /* The head is the one record that nothing else can stand in for, so there are two. */
 static const char head_keys[] = {'A', 'B'};
-enum { SEGMENT_PREFIX = 'S', SEGMENT_KEY_BYTES = 9, FREE_LIST_DBI = 0 };
+enum { SEGMENT_PREFIX = 'S', SEGMENT_KEY_BYTES = 9 };
 
 static uint64_t file_bytes(const struct disk *disk)
 {
@@ -110,24 +111,6 @@ uint64_t disk_room(struct disk *disk)
     return room + size - MIN(used, size);
 }
 
-/* Goes wherever a later read or write could: to each record, by cursor and by key, and to the furthest
- * byte of any value. */
-static int walk(MDB_txn *txn, MDB_dbi dbi, uint64_t most_records)
-{
-    MDB_cursor *cursor;
-    MDB_val key, value;
-    const volatile char *first = NULL, *last = NULL;
-    int rc = mdb_cursor_open(txn, dbi, &cursor);
-    while (!rc && !(rc = mdb_cursor_get(cursor, &key, &value, MDB_NEXT))) {
-        const char *begin = value.mv_data, *end = begin + MAX(value.mv_size, 1) - 1;
-        if (!first || begin < first) first = begin;
-        if (end > last) last = end;
-        if (!most_records-- || (dbi != FREE_LIST_DBI && mdb_get(txn, dbi, &key, &value))) rc = MDB_CORRUPTED;
-    }
-    if (first) (void)*first, (void)*last;
-    return rc == MDB_NOTFOUND ? 0 : rc;
-}
-
 static _Noreturn void probe_in_child(struct disk *disk)
 {
     static const int fatal[] = {SIGSEGV, SIGBUS, SIGFPE, SIGABRT};
@@ -135,12 +118,10 @@ static _Noreturn void probe_in_child(struct disk *disk)
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     dup2(open("/dev/null", O_WRONLY), STDERR_FILENO); /* LMDB prints its failed assertions. */
     close(disk->folder->lock);                        /* If the parent is killed, its successor gets in. */
-    uint64_t most_records = file_bytes(disk) / 8;
-    int rc = begin(disk, MDB_RDONLY);
+    int fd = -1, rc = begin(disk, MDB_RDONLY);
     if (rc == EACCES || rc == EROFS || rc == EMFILE) _exit(0); /* Not damage: the parent will say what. */
-    if (!rc) rc = walk(disk->txn, FREE_LIST_DBI, most_records);
-    if (!rc) rc = walk(disk->txn, disk->dbi, most_records);
-    _exit(rc != 0);
+    if (!rc) rc = mdb_env_get_fd(disk->env, &fd);
+    _exit(rc ? AUDIT_UNSOUND : (int)audit_lmdb_file(fd));
 }
 
 ps_status disk_probe(const struct folder *folder, ps_error *err)
@@ -153,7 +134,7 @@ ps_status disk_probe(const struct folder *folder, ps_error *err)
         return ps_fail(err, PS_IO, "cannot start a process to check %.300s: %s", folder->path,
                        strerror(errno));
     if (!outcome) return PS_OK;
-    bool cut = WIFSIGNALED(outcome) && WTERMSIG(outcome) == SIGBUS;
+    bool cut = WIFSIGNALED(outcome) ? WTERMSIG(outcome) == SIGBUS : WEXITSTATUS(outcome) == AUDIT_CUT_SHORT;
     return ps_fail(err, PS_DAMAGED, DATA_FILE " %s", cut ? "is cut short" : "is not a sound LMDB file");
 }
 
