@@ -1,6 +1,10 @@
 #include "store/resume.h"
 
+#include <ctype.h>
 #include <inttypes.h>
+#include <stdio.h>
+
+enum { SHELL_WORD_BYTES = 256 };
 
 struct loader {
     const struct manifest *manifest;
@@ -83,19 +87,38 @@ static ps_status load_newest(struct archive *archive, struct block_source *sourc
     return status;
 }
 
+/* The path as a word for a shell, or a placeholder if it would not fit in a message. */
+static const char *shell_word(const char *path, char word[SHELL_WORD_BYTES])
+{
+    static const char quoted_quote[] = "'\\''";
+    bool plain = true;
+    char *at = stpcpy(word, "'");
+    for (; *path; path++) {
+        if (at + sizeof quoted_quote >= word + SHELL_WORD_BYTES) return "DATA_DIR";
+        plain &= isalnum((unsigned char)*path) || strchr("/._-", *path);
+        at = *path == '\'' ? stpcpy(at, quoted_quote) : (char *)mempcpy(at, path, 1);
+    }
+    snprintf(at, 2, "%s", plain ? "" : "'");
+    return word + plain;
+}
+
 static ps_status explain_damage(struct archive *archive, ps_error *err)
 {
     const struct checkpoint *newest = archive_newest(archive);
-    error_set(err, PS_DAMAGED, "store %.150s is damaged: in checkpoint %" PRIu64 " (step %" PRIu64 "), %.80s",
-              archive->folder.path, newest->generation, newest->step, err->text);
+    error_set(err, PS_DAMAGED, "is damaged: in checkpoint %" PRIu64 " (step %" PRIu64 "), %.80s",
+              newest->generation, newest->step, err->text);
     for (const struct checkpoint *older = newest; older != archive->checkpoints.items;) {
         if (resume_verify(archive, --older, &(ps_error){0}) != PS_OK) continue;
+        char word[SHELL_WORD_BYTES];
         return ps_fail(err, PS_DAMAGED,
-                       "%s. Checkpoint %" PRIu64 " (step %" PRIu64 ") is intact; go back to it with: pserver "
-                       "restore --checkpoint %" PRIu64 " %s",
-                       err->text, older->generation, older->step, older->generation, archive->folder.path);
+                       "the store %s. Checkpoint %" PRIu64 " (step %" PRIu64
+                       ") is intact; go back to it with: "
+                       "pserver restore --checkpoint %" PRIu64 " %s",
+                       err->text, older->generation, older->step, older->generation,
+                       shell_word(archive->folder.path, word));
     }
-    return ps_fail(err, PS_DAMAGED, "%s, and no older one is intact. " DAMAGE_ADVICE, err->text);
+    return ps_fail(err, PS_DAMAGED, "store %.250s %s, and no older one is intact. " DAMAGE_ADVICE,
+                   archive->folder.path, err->text);
 }
 
 /* A commit deletes what no checkpoint lists. One whose manifest is damaged can never be read again. */
