@@ -126,7 +126,10 @@ unsigned optimizer_slots(const struct optimizer *optimizer)
 double optimizer_gradient_limit(const struct optimizer *optimizer)
 {
     if (rules[optimizer->rule].squares_gradient) return 0x1.fffp63; /* Just under sqrt(FLT_MAX). */
-    return FLT_MAX / MAX(optimizer->setting[SETTING_lr], 1);
+    /* The velocity grows to 1 / (1 - momentum) times a steady gradient. The 2 is room for rounding. */
+    const double *s = optimizer->setting;
+    double gain = MAX(s[SETTING_lr], 1) / MAX(1 - s[SETTING_momentum], FLT_EPSILON);
+    return gain > 1 ? FLT_MAX / (2 * gain) : FLT_MAX;
 }
 
 struct coefficients optimizer_coefficients(const struct optimizer *optimizer, uint64_t state_steps,
