@@ -46,6 +46,8 @@ static bool is_space(char c)
 
 const char *text_trim(const char *text, size_t *length)
 {
+    static const char byte_order_mark[] = "\xef\xbb\xbf"; /* Windows editors begin files with one. */
+    if (*length >= 3 && memcmp(text, byte_order_mark, 3) == 0) text += 3, *length -= 3;
     while (*length && is_space(text[*length - 1])) --*length;
     while (*length && is_space(*text)) --*length, text++;
     return text;

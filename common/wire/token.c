@@ -11,8 +11,6 @@
 
 static ps_status take(const char *source, const char *text, size_t length, struct token *token, ps_error *err)
 {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    if (length >= 3 && memcmp(text, byte_order_mark, 3) == 0) text += 3, length -= 3;
     text = text_trim(text, &length);
     if (!length || length > MAX_TOKEN_BYTES)
         return ps_fail(err, PS_INVALID, "the token in %.300s is %s, expected 1 to %d characters", source,
