@@ -193,17 +193,24 @@ static void forget(void *context, struct MHD_Connection *connection, void **stat
     free(request);
 }
 
+/* A decoded zero byte would end the path early, and "/reset%00.txt" would be taken for "/reset". */
+static size_t unescape(void *context, struct MHD_Connection *connection, char *text)
+{
+    (void)context, (void)connection;
+    return strstr(text, "%00") ? strlen(text) : MHD_http_unescape(text);
+}
+
 ps_status admin_start(struct server *server, int fd, bool on_loopback, struct admin **out, ps_error *err)
 {
     struct admin *admin = malloc(sizeof *admin);
     if (!admin) return ps_fail_memory(err, "the admin port");
     *admin = (struct admin){.server = server, .on_loopback = on_loopback};
     json_object_seed(0); /* Jansson asks for this before threads share it. */
-    admin->daemon =
-        MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL,
-                         NULL, handle, admin, MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT,
-                         (unsigned)MAX_HTTP_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
-                         (unsigned)IDLE_SECONDS, MHD_OPTION_NOTIFY_COMPLETED, forget, NULL, MHD_OPTION_END);
+    admin->daemon = MHD_start_daemon(
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, handle,
+        admin, MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_HTTP_CONNECTIONS,
+        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_NOTIFY_COMPLETED, forget, NULL,
+        MHD_OPTION_UNESCAPE_CALLBACK, unescape, NULL, MHD_OPTION_END);
     if (admin->daemon) {
         *out = admin;
         return PS_OK;
