@@ -266,12 +266,13 @@ static void check_cut_under_load(const char *const *flags)
     for (size_t i = 0; i < WIDE; i++)
         assert_true(sums[i] == (float)sum && before[i] == before[0] && after[i] - before[i] == (float)sum);
     ps_close(client);
+    fixture_stop(&server);
 }
 
 static void a_checkpoint_among_four_trainers_is_one_cut(void **state)
 {
     (void)state;
-    check_cut_under_load(LIST(NO_SCHEDULE));
+    for (int round = 0; round < ROUNDS(8, 1); round++) check_cut_under_load(LIST(NO_SCHEDULE));
 }
 
 static void training_and_checkpoints_go_on_without_a_pin_budget(void **state)
