@@ -64,6 +64,27 @@ static void a_dropped_reply_gives_one_update_also_across_a_restart(void **state)
     }
 }
 
+static void weights_that_overwrote_a_gradient_are_never_sent_as_one(void **state)
+{
+    (void)state;
+    struct route route;
+    struct tally *tally = TALLY(10000);
+    ps_request *request;
+    open_route(&route, tally, 0);
+    tally_in_place(tally);
+    proxy_cut_each(route.proxy, TO_CLIENT, 1000, 1000);
+    assert_ok(tally_start_push_pull(tally, route.client, &request, &err));
+    EVENTUALLY(ps_step(route.client) == 1);
+    /* The crash takes the retry record with it, so the server would take a resent push as new. */
+    fixture_kill(&route.server);
+    proxy_cut_each(route.proxy, TO_CLIENT, MIB, MIB);
+    fixture_start(&route.server, NULL);
+    assert_ok(ps_wait(request, &err));
+    assert_int_equal(tally_step(tally), 0);
+    assert_int_equal(ps_lost_pushes(route.client), 1);
+    close_route(&route);
+}
+
 static void exchange_through_cuts(const struct tally *model, size_t depth, size_t rounds)
 {
     struct route route;
@@ -162,6 +183,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(a_dropped_reply_gives_one_update_also_across_a_restart),
+        TEST(weights_that_overwrote_a_gradient_are_never_sent_as_one),
         TEST(cuts_at_random_bytes_never_lose_or_double_a_push),
         TEST(nor_do_they_with_many_in_flight),
         TEST(an_init_and_a_save_survive_cuts),
