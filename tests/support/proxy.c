@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -113,7 +114,8 @@ struct proxy *proxy_start(const struct fixture *server)
 {
     raw_force_tcp();
     /* Not scratch memory: after a failed test the thread is still running. */
-    struct proxy *proxy = test_calloc(1, sizeof *proxy);
+    struct proxy *proxy = calloc(1, sizeof *proxy);
+    assert_non_null(proxy);
     unsigned port;
     proxy->listener = raw_listen(&port);
     proxy->address = text_of("127.0.0.1:%u", port);
@@ -169,6 +171,6 @@ void proxy_stop(struct proxy *proxy)
     proxy->stopping = true;
     pthread_join(proxy->thread, NULL);
     close(proxy->listener);
-    test_free(proxy);
+    free(proxy);
     raw_restore_transport();
 }
