@@ -1,5 +1,6 @@
 /* PaddlePaddle's pserver client ABI, on top of pserver.h. A call that fails returns PSERVER_ERROR and
- * prints why on stderr. Any thread may use a handle. PSERVER_TOKEN and PSERVER_TIMEOUT apply. */
+ * prints why on stderr, in up to ten lines a second. Any thread may use a handle. PSERVER_TOKEN and
+ * PSERVER_TIMEOUT apply. */
 #ifndef LIBPADDLE_PSERVER_CCLIENT_H
 #define LIBPADDLE_PSERVER_CCLIENT_H
 

@@ -8,7 +8,7 @@
 #define SHORTEST_DELAY_NS (5 * NS_PER_S)
 #define LONGEST_DELAY_NS (600 * NS_PER_S)
 /* Waiting this many times as long as a checkpoint takes leaves checkpoints 2% of the time. */
-#define DELAY_PER_DURATION 49
+#define DELAY_PER_DURATION 50
 #define DEFAULT_KEEP 2
 #define NEVER INT64_MAX
 
@@ -22,7 +22,9 @@ struct checkpointer {
 
     pthread_mutex_t lock;
     pthread_cond_t wake, finished;
-    int64_t due_ns, last_duration_ns;
+    int64_t due_ns;     /* of one that was asked for, or of another try */
+    int64_t changed_ns; /* of the first change that is waiting for the schedule */
+    int64_t last_duration_ns;
     bool reset_wanted, stopping;
     uint64_t attempts_begun, attempts_ended, durable_change;
     struct checkpoint_report report;
@@ -51,7 +53,8 @@ void checkpointer_note_change(struct checkpointer *c)
 {
     if (c->has_change || atomic_exchange(&c->has_change, true) || c->options.interval_s == 0) return;
     pthread_mutex_lock(&c->lock);
-    make_due(c, now_ns() + delay_ns(c));
+    c->changed_ns = MIN(c->changed_ns, now_ns());
+    pthread_cond_signal(&c->wake);
     pthread_mutex_unlock(&c->lock);
 }
 
@@ -108,7 +111,7 @@ static ps_status write_changes(struct checkpointer *c, bool replaced, ps_error *
 static void attempt_checkpoint(struct checkpointer *c)
 {
     c->attempts_begun++;
-    c->due_ns = NEVER;
+    c->due_ns = c->changed_ns = NEVER;
     c->has_change = false;
     bool was_failing = c->report.failure.code;
     pthread_mutex_unlock(&c->lock);
@@ -162,12 +165,14 @@ static void *checkpointer_main(void *argument)
     struct checkpointer *c = argument;
     pthread_mutex_lock(&c->lock);
     while (!c->stopping) {
+        /* Worked out afresh: the change may have come while the last checkpoint was still being written. */
+        int64_t due_ns = c->changed_ns == NEVER ? c->due_ns : MIN(c->due_ns, c->changed_ns + delay_ns(c));
         if (c->reset_wanted)
             attempt_reset(c);
-        else if (now_ns() >= c->due_ns)
+        else if (now_ns() >= due_ns)
             attempt_checkpoint(c);
         else
-            wait_until(&c->wake, &c->lock, c->due_ns);
+            wait_until(&c->wake, &c->lock, due_ns);
         pthread_cond_broadcast(&c->finished);
     }
     pthread_mutex_unlock(&c->lock);
@@ -186,7 +191,8 @@ ps_status checkpointer_start(struct archive *archive, struct store *store, struc
                                    .lock = PTHREAD_MUTEX_INITIALIZER,
                                    .wake = PTHREAD_COND_INITIALIZER,
                                    .finished = PTHREAD_COND_INITIALIZER,
-                                   .due_ns = NEVER};
+                                   .due_ns = NEVER,
+                                   .changed_ns = NEVER};
         describe_newest(c);
     }
     if (!c || pthread_create(&c->thread, NULL, checkpointer_main, c)) {

@@ -172,13 +172,13 @@ static ps_status write_head(struct archive *archive, struct epochs epochs, ps_er
 {
     struct arena arena = ARENA_UNLIMITED;
     ProtobufCBinaryData head;
-    ps_status status = encode_head(archive, epochs, &arena, &head) ? sweep(archive, err)
-                                                                   : ps_fail_memory(err, "the checkpoints");
-    if (!status) status = disk_commit_head(&archive->disk, head.data, head.len, err);
-    /* LMDB alternates between two roots, and falls back to the older if the newer is damaged. A second
-     * commit makes both say the same, and lets the next checkpoint reuse what this one freed. The first
-     * has settled the outcome, whatever becomes of this one. */
-    if (!status) disk_commit_head(&archive->disk, head.data, head.len, NULL);
+    ps_status status = encode_head(archive, epochs, &arena, &head)
+                           ? disk_commit_head(&archive->disk, head.data, head.len, err)
+                           : ps_fail_memory(err, "the checkpoints");
+    /* That has settled the outcome. A commit can land and still report failure, so nothing is deleted until
+     * one has succeeded. This second one also makes LMDB's two roots agree: it falls back to the older if the
+     * newer is damaged. */
+    if (!status && sweep(archive, NULL) == PS_OK) disk_commit_head(&archive->disk, head.data, head.len, NULL);
     disk_abort(&archive->disk);
     arena_free(&arena);
     return status;

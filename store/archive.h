@@ -37,7 +37,7 @@ ps_status checkpoint_list_segments(struct checkpoint *checkpoint, const struct m
 void checkpoint_free(struct checkpoint *checkpoint);
 
 /* In one durable step: adds `added` (unless it is NULL) as the newest checkpoint, moves to `epochs`, drops
- * the pruned checkpoints, and deletes what only they, or no checkpoint, needed. It takes over `added`.
+ * the pruned checkpoints, and then deletes what no checkpoint needs. It takes over `added`.
  * Failure leaves the archive as it was, with none marked as pruned. */
 ps_status archive_commit(struct archive *archive, struct checkpoint *added, struct epochs epochs,
                          ps_error *err);

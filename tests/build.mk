@@ -2,6 +2,8 @@
 
 TEST_NAMES := $(basename $(notdir $(wildcard tests/test_*.c)))
 TEST_PROGRAMS := $(TEST_NAMES:%=$(BUILD)/tests/%)
+# Their clients use shared memory by default, so they run once more over TCP.
+CLIENT_TESTS := $(filter test_client% test_pipelining test_save test_paddle,$(TEST_NAMES))
 TEST_SUPPORT := $(call objects,$(call sources_in,tests/support))
 TEST_LIBS = $(SERVER_LIBS) $(shell $(PKG_CONFIG) --libs cmocka)
 # Each tests/preload/*.c is a library that a test loads into a server, to make system calls fail.
@@ -38,6 +40,7 @@ check-scripts: all
 test:
 	$(Q)scripts/dependencies.sh install test
 	$(Q)$(MAKE) --output-sync check
+	$(Q)PSERVER_TRANSPORT=tcp $(MAKE) --output-sync $(CLIENT_TESTS:%=run-%)
 	$(Q)$(MAKE) check-scripts
 	$(Q)$(MAKE) --output-sync check BUILD=$(BUILD)/asan SANITIZE=address,undefined
 	$(Q)$(MAKE) --output-sync check BUILD=$(BUILD)/tsan SANITIZE=thread

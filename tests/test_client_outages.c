@@ -104,6 +104,34 @@ static void pushes_that_a_crash_undid_are_counted_and_logged(void **state)
     ps_close(reader);
 }
 
+static void a_client_that_rewinds_has_one_push_refused_after_a_loss_and_none_otherwise(void **state)
+{
+    (void)state;
+    struct fixture server = {0};
+    struct tally *tally = TALLY(10);
+    ps_options options = PS_OPTIONS_INIT;
+    options.rewinds = true;
+    ps_client *client = tally_serve(tally, &server, &options);
+    for (int crash = 0; crash < 3; crash++) {
+        tally_train(tally, client, 1);
+        assert_ok(ps_checkpoint(client, &err));
+        if (crash) tally_train(tally, client, 2);
+        fixture_kill(&server);
+        ps_close(tally_serve(tally, &server, NULL));
+        if (crash ==
+            2) { /* A pull learns of the loss, and a second restart must not make the client forget it. */
+            assert_int_equal(tally_read(tally, client), 3);
+            fixture_stop(&server);
+            ps_close(tally_serve(tally, &server, NULL));
+        }
+        if (crash) assert_status(tally_push(tally, client, &err), PS_ROLLED_BACK, "by a crash");
+        assert_int_equal(tally_read(tally, client), crash + 1);
+        assert_int_equal(ps_lost_pushes(client), 2 * crash);
+    }
+    tally_train(tally, client, 1);
+    ps_close(client);
+}
+
 static void another_store_at_the_address_is_refused(void **state)
 {
     (void)state;
@@ -178,6 +206,7 @@ int main(void)
         TEST(a_bad_timeout_in_the_environment_is_refused_unless_an_option_replaces_it),
         TEST(a_stopped_server_times_out_and_the_handle_works_afterwards),
         TEST(pushes_that_a_crash_undid_are_counted_and_logged),
+        TEST(a_client_that_rewinds_has_one_push_refused_after_a_loss_and_none_otherwise),
         TEST(another_store_at_the_address_is_refused),
         TEST(after_a_reset_exactly_one_push_is_told),
         TEST(a_closed_stderr_and_a_dead_server_raise_no_signal),

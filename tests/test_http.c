@@ -83,7 +83,7 @@ static void stats_checkpoint_and_reset_tell_what_happened(void **state)
                     {"pushes", 3},
                     {"pulls", 1},
                     {"refused_pushes", 0},
-                    {"bytes_in", 4 * 64},
+                    {"bytes_in", 3 * 64}, /* of gradients */
                     {"bytes_out", 64},
                     {"memory.weight_bytes", 64},
                     {"memory.optimizer_state_bytes", 0},

@@ -174,14 +174,15 @@ static void the_peak_is_found_wherever_it_lies(void **state)
     const struct loops *loops = loops_available(&sets);
     float *values = random_floats(&(uint64_t){3}, ROOM) + 1;
     for (size_t set = 0; set < sets; set++) {
-        assert_true(loops[set].peak(values, 0, 0) == 0 && loops[set].peak(values, 200, 7) == 7);
-        assert_true(isnan(loops[set].peak(values, 200, NAN)));
+        assert_true(loops[set].peak(values, PS_FLOAT32, 0, 0) == 0 &&
+                    loops[set].peak(values, PS_FLOAT32, 200, 7) == 7);
+        assert_true(isnan(loops[set].peak(values, PS_FLOAT32, 200, NAN)));
         for (size_t at = 0; at < 200; at++) {
             for (size_t k = 0; k < COUNT_OF(peaks); k++) {
                 values[at] = peaks[k];
-                float peak = loops[set].peak(values, 200, 0);
+                float peak = loops[set].peak(values, PS_FLOAT32, 200, 0);
                 assert_true(isnan(peaks[k]) ? isnan(peak) : peak == fabsf(peaks[k]));
-                assert_true(loops[set].peak(values, at, 0) < 1);
+                assert_true(loops[set].peak(values, PS_FLOAT32, at, 0) < 1);
             }
             values[at] = 0.5f;
         }

@@ -219,7 +219,7 @@ static void a_push_that_is_cut_short_changes_nothing(void **state)
     }
 }
 
-static void http_on_the_trainers_port_is_told_where_to_go(void **state)
+static void whoever_mixes_up_the_two_ports_is_told_so(void **state)
 {
     (void)state;
     struct scene scene = open_scene(TALLY(10), NULL);
@@ -230,6 +230,9 @@ static void http_on_the_trainers_port_is_told_where_to_go(void **state)
         assert_int_equal(answer.status, 400);
         assert_contains(answer.body, "HTTP is on --http_port");
     }
+    ps_client *client;
+    assert_status(ps_connect(text_of("127.0.0.1:%u", scene.server.http_port), NULL, &client, &err),
+                  PS_PROTOCOL, "that port speaks HTTP");
     close_scene(&scene, 0);
 }
 
@@ -330,7 +333,7 @@ int main(void)
         TEST(a_header_that_claims_too_much_is_refused_before_the_rest_comes),
         TEST(mutated_frames_end_their_connection_and_change_nothing),
         TEST(a_push_that_is_cut_short_changes_nothing),
-        TEST(http_on_the_trainers_port_is_told_where_to_go),
+        TEST(whoever_mixes_up_the_two_ports_is_told_so),
         TEST(a_stalled_sender_holds_up_no_trainer_checkpoint_or_shutdown),
         TEST(nor_does_a_stalled_reader),
         TEST(requests_larger_than_the_budget_take_turns),

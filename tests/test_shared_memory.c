@@ -227,6 +227,28 @@ static void allocated_buffers_train_like_any_others(void **state)
     ps_close(client);
 }
 
+/* A durable push is applied, and then waits for a checkpoint that fails. A crash there would have it resent.
+ */
+static void a_gradient_is_not_overwritten_before_its_push_is_acknowledged(void **state)
+{
+    (void)state;
+    struct fixture server = {0};
+    ps_client *client = start(&server, NULL);
+    assert_int_equal(prlimit(server.process.pid, RLIMIT_FSIZE, &(struct rlimit){8192, 8192}, NULL), 0);
+    ps_push_options options = PS_PUSH_OPTIONS_INIT;
+    options.durable = true;
+    float *buffer;
+    assert_ok(ps_allocate(client, 3 * (size_t)BYTES, (void **)&buffer, &err));
+    ps_gradient gradient = {"w", fill(buffer + COUNT, 1), COUNT, PS_FLOAT32};
+    static const size_t overlapping[] = {1, COUNT, 2 * COUNT - 1};
+    for (size_t i = 0; i < COUNT_OF(overlapping); i++) {
+        ps_tensor tensor = {"w", buffer + overlapping[i], COUNT, PS_FLOAT32};
+        assert_status(ps_push_pull(client, &gradient, 1, &tensor, 1, &options, &err), PS_IO, "was applied");
+        assert_filled(buffer + COUNT, 1);
+    }
+    ps_close(client);
+}
+
 static void freed_buffers_give_their_memory_back(void **state)
 {
     (void)state;
@@ -434,6 +456,7 @@ int main(void)
         TEST(a_client_that_may_not_make_files_stays_on_tcp_and_gets_no_signal),
         TEST(a_client_in_another_container_stays_on_tcp),
         TEST(allocated_buffers_train_like_any_others),
+        TEST(a_gradient_is_not_overwritten_before_its_push_is_acknowledged),
         TEST(freed_buffers_give_their_memory_back),
         TEST(a_server_that_wakes_after_a_timeout_cannot_touch_reused_buffers),
         TEST(a_forked_child_gets_buffers_of_its_own),

@@ -35,13 +35,14 @@ struct bench {
 static struct tensor tensor_of(const struct bench *bench, size_t i, const float *values)
 {
     const char *name = bench->specs[i].name;
-    return (struct tensor){name, strlen(name), counts[i], PS_FLOAT32, values, .peak = 1};
+    return (struct tensor){name, strlen(name), counts[i], PS_FLOAT32, (void *)values, .peak = 1};
 }
 
 static void open_bench(struct bench *bench, uint64_t pin_budget)
 {
     *bench = (struct bench){.seed = 7, .random = random_floats(&(uint64_t){1}, LARGE + 1000)};
     assert_ok(workers_start(2, &bench->workers, &err));
+    bench->source.capacity_bytes = GIB;
     assert_ok(cpu_backend_open(bench->workers, BLOCK, &bench->source.backends.cpu, &err));
     assert_ok(store_create(&bench->source, NULL, (struct epochs){1, 1}, pin_budget, &bench->store, &err));
     ps_optimizer optimizers[] = {ps_adam(0.1), ps_sgd(0.1), ps_sgd(0.1)};
@@ -69,7 +70,7 @@ static void apply_plainly(struct bench *bench, size_t i, const float *gradient)
                          (uint32_t)counts[i],
                          gradient,
                          {bench->plain.weights[i], state[0], state[1]},
-                         {next, state[0], state[1]}});
+                         .to = {next, state[0], state[1]}});
     bench->plain.weights[i] = next;
 }
 

@@ -115,7 +115,7 @@ static ps_status checkpoint_under_load(struct rig *rig, struct result *results, 
     results[LOADED_TIME].values[round] = to_seconds(took_ns);
     results[STALL].values[round] = to_seconds(longest_ns);
     results[LOST].values[round] =
-        100 * (double)MAX(lost_ns, 0) / (double)(took_ns + checkpoint_delay_ns(took_ns));
+        100 * (double)MAX(lost_ns, 0) / (double)MAX(took_ns, checkpoint_delay_ns(took_ns));
     results[MEMORY].values[round] = (double)(own_server_memory(&rig->server, "VmHWM") - resident) / MIB;
     return status || !background.err.code ? status : (*err = background.err).code;
 }
