@@ -77,7 +77,9 @@ def measure_peer(peer: Peer, programs: Programs, folder: Path) -> Figures:
 
 def measure_pserver(workload: str, programs: Programs, folder: Path) -> dict[str, Any]:
     """The results of one round, by their names."""
-    flags = ["--json", "--rounds", "1", "--workloads", workload]
+    # A round of these is a single write, so take a median of three, as the peers do.
+    rounds = 3 if workload in ("checkpoint", "save") else 1
+    flags = ["--json", "--rounds", str(rounds), "--workloads", workload]
     command = Command("pserver", [programs.pserver, "bench", *flags])
     results = json.loads(output_of([command], folder))["results"]
     return {result["name"]: result for result in results}

@@ -1,17 +1,15 @@
 """The table's rows, and each peer's best settings for them, as found on two cores."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from contenders import Peer
 
-# Otherwise every large message lands in fresh pages, and faults them in one by one.
-REUSE_MEMORY = {
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1"
-    ":glibc.malloc.trim_threshold=17179869184:glibc.malloc.hugetlb=1"
-}
-TCP = {"transport": "uv", "channel": "basic"}
-SAME_HOST = {"transport": "shm", "channel": "cma"}
+# By default every large message lands in fresh pages, which costs 2x to 6x. Without the
+# small caches, freed blocks merge, and the heap stops growing after the first step.
+MALLOC_SETTINGS = "mmap_max=0 trim_threshold=17179869184 arena_max=1 hugetlb=1 tcache_count=0 mxfast=0"
+TUNABLES = ":".join(f"glibc.malloc.{each}" for each in MALLOC_SETTINGS.split())
 
 
 @dataclass
@@ -30,45 +28,46 @@ def tuned(
     threads: int = 1,
     **settings: Any,
 ) -> Peer:
-    environment = {**REUSE_MEMORY, "OMP_NUM_THREADS": str(threads)}
+    environment = {"GLIBC_TUNABLES": TUNABLES, "OMP_NUM_THREADS": str(threads)}
     return Peer(column, script, settings, environment, pinning)
 
 
-def torch_rpc(model: str, **settings: Any) -> Peer:
-    return tuned("torch", "torch_rpc", model=model, **settings)
+torch_rpc = partial(tuned, "torch", "torch_rpc")
+torch_tcp = partial(torch_rpc, transport="uv", channel="basic")
+torch_same_host = partial(torch_rpc, transport="shm", channel="cma", pinning="apart")
+mxnet = partial(tuned, "MXNet", "mxnet_kvstore")
+storage = partial(tuned, script="torch_storage", threads=2)
 
+# Hand-offs between threads dominate: one message, one core and MXNet's inline engine.
+TINY: dict[str, Any] = {"model": "tiny", "messages": 1, "pinning": "together"}
+mxnet_tiny = partial(mxnet, **TINY, inline_server=True)
+MXNET_TINY = mxnet_tiny()
+TINY_TCP = [torch_tcp(**TINY), MXNET_TINY]
+TINY_TWO_CALLS = [torch_tcp(**TINY, two_calls=True), mxnet_tiny(two_calls=True)]
+# For so few bytes the ring buffer (basic) beats a system call (cma).
+TINY_SHM = [torch_same_host(model="tiny", messages=1, channel="basic"), MXNET_TINY]
 
-def mxnet(model: str, **settings: Any) -> Peer:
-    return tuned("MXNet", "mxnet_kvstore", model=model, **settings)
+MXNET_DENSE = mxnet(model="dense", threads=2)
+# mpt_uv spreads one large tensor over several connections, and so over both cores.
+DENSE_TCP = [torch_tcp(model="dense", channel="mpt_uv"), MXNET_DENSE]
+DENSE_SHM = [torch_same_host(model="dense"), MXNET_DENSE]
 
+# A few messages of 4 to 6 MB in flight beat 161 calls by 1.4x or more.
+MXNET_RESNET = mxnet(model="resnet", messages=24)
+resnet_tcp = partial(torch_tcp, model="resnet", messages=24, pinning="apart")
+RESNET_TCP = [resnet_tcp(in_flight=3), MXNET_RESNET]
+RESNET_BF16 = [resnet_tcp(in_flight=2, wire_dtype="bfloat16"), MXNET_RESNET]
+RESNET_SHM = [torch_same_host(model="resnet", messages=16, in_flight=2), MXNET_RESNET]
 
-def storage(column: str, **settings: Any) -> Peer:
-    return tuned(column, "torch_storage", **settings)
-
-
-# TUNING
-MXNET_TINY = mxnet("tiny")
-MXNET_DENSE = mxnet("dense")
-MXNET_RESNET = mxnet("resnet")
-TINY_TCP = [torch_rpc("tiny", **TCP), MXNET_TINY]
-TINY_TWO_CALLS = [
-    torch_rpc("tiny", two_calls=True, **TCP),
-    mxnet("tiny", two_calls=True),
-]
-TINY_SHM = [torch_rpc("tiny", **SAME_HOST), MXNET_TINY]
-DENSE_TCP = [torch_rpc("dense", **TCP), MXNET_DENSE]
-DENSE_SHM = [torch_rpc("dense", **SAME_HOST), MXNET_DENSE]
-RESNET_TCP = [torch_rpc("resnet", **TCP), MXNET_RESNET]
-RESNET_BF16 = [torch_rpc("resnet", wire_dtype="bfloat16", **TCP), MXNET_RESNET]
-RESNET_SHM = [torch_rpc("resnet", **SAME_HOST), MXNET_RESNET]
 ADAM = [tuned("torch", "torch_adam")]
+# Few large tensors suit both, and each writer thread syncs a file of its own.
 STORAGE = [
     storage(
-        "torch", library="torch.distributed.checkpoint", tensors=16, writer_threads=2
+        "torch", library="torch.distributed.checkpoint", tensors=64, writer_threads=4
     ),
     storage("safetensors", library="safetensors", tensors=16),
 ]
-# END
+
 # fmt: off
 JOBS = [
     Job("5 kB step, TCP", "tiny-tcp", TINY_TCP),
@@ -93,10 +92,13 @@ JOBS = [
 NOTES = """\
 - torch is a parameter server on torch RPC for steps, its fused Adam, and
   `torch.distributed.checkpoint`, whose stall is the time that `async_save` blocks.
+- The torch server checks no values and can tear a reply; its trainer keeps each reply
+  as the weights, without a copy.
 - MXNet is its `dist_async` KVStore (ps-lite) with SGD on the server, called from
   Python, over TCP and in float32 in every row.
 - The peers may regroup the 5 kB and ResNet-50 tensors into the messages that suit
   them; pserver sends ResNet-50 as 161 requests.
+- The peers save 16 or 64 tensors; pserver's are of 1 MiB each.
 - pserver's restart starts a process and verifies checksums; the peers only load into
   memory that is already mapped.
 """

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy
 
 RATE = 2**-8
-WARM_UP_SECONDS = 0.4
-TIMED_SECONDS = 0.6
+WARM_UP_SECONDS = 0.2
+TIMED_SECONDS = 0.5
 LEAST_STEPS = 5
 Work = Callable[[], object]
 

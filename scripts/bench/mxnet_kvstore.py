@@ -19,7 +19,7 @@ def join(settings: dict[str, Any]) -> Any:
         DMLC_PS_ROOT_PORT=str(settings["ports"]["scheduler"]),
         PORT=str(settings["ports"][role]),
     )
-    if role in settings.get("naive_engine", ()):
+    if role == "server" and settings.get("inline_server"):
         os.environ["MXNET_ENGINE_TYPE"] = "NaiveEngine"
     import mxnet
 

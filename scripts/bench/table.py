@@ -38,6 +38,6 @@ def markdown(results: dict[str, Any]) -> str:
     reasons = "".join(f"- {name} failed: {why}\n" for name, why in sorted(failures))
     return f"""{lines}
 - {results["cpu"]}, {results["cores"]} cores; commit {results["commit"]}; {versions}.
-- Times are medians over interleaved rounds ({results["rounds"]}). The ratio is pserver's time
-  over the ceiling's, and the lead is the best peer's time over pserver's.
+- Figures are medians over interleaved rounds ({results["rounds"]}). The ratio is pserver's time
+  over the ceiling's, pair by pair, and the lead is the best peer's time over pserver's.
 {results["notes"]}{reasons}"""

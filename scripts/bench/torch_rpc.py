@@ -33,7 +33,7 @@ def connect(role: str) -> None:
     options = rpc.TensorPipeRpcBackendOptions(
         # A file, because the TCP store listens on every interface.
         init_method=f"file://{os.getcwd()}/rendezvous",
-        num_worker_threads=settings.get("rpc_threads", 1),
+        num_worker_threads=1,
         _transports=[settings["transport"]],
         _channels=[settings["channel"]],
     )

@@ -1,23 +1,37 @@
 """A durable save of 1 GiB, and a cached load into memory that is already mapped."""
 
 import os
+import shutil
+import time
+from statistics import median
 
 import measuring
 import torch
 
 FLOATS = 2**30 // 4
+TRIES = 3
+FOLDER, FILE = "saved", "saved/model.safetensors"
 State = dict[str, torch.Tensor]
 settings = measuring.given_settings()
 
 
-def sync(*paths: str) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
 
 
-def seconds_to_restore(state: State, load: measuring.Work) -> float:
+def empty_folder() -> None:
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    os.mkdir(FOLDER)
+
+
+def seconds_to_save(save: measuring.Work) -> float:
+    empty_folder()
+    return measuring.seconds_of(save) + measuring.seconds_of(lambda: sync(FOLDER))
+
+
+def seconds_to_load(state: State, load: measuring.Work) -> float:
     expected = state["t0"].clone()
     for tensor in state.values():
         tensor.zero_()
@@ -30,44 +44,47 @@ def measure_safetensors(state: State) -> dict[str, float]:
     from safetensors.torch import load_file, save_file
 
     def save() -> None:
-        save_file(state, "saved")
-        sync("saved", ".")
+        save_file(state, FILE)
+        sync(FILE)
 
     def load() -> None:
-        for name, mapped in load_file("saved").items():
+        for name, mapped in load_file(FILE).items():
             state[name].copy_(mapped)
 
-    saving = measuring.seconds_of(save)
-    return {"save": saving, "stall": saving, "load": seconds_to_restore(state, load)}
+    saving = median(seconds_to_save(save) for _ in range(TRIES))
+    return {"save": saving, "stall": saving, "load": seconds_to_load(state, load)}
 
 
 def measure_distributed_checkpoint(state: State) -> dict[str, float]:
     from torch.distributed import checkpoint
 
-    def options(path: str) -> dict[str, object]:
+    def writer() -> object:
         threads = settings["writer_threads"]
-        writer = checkpoint.FileSystemWriter(path, thread_count=threads)
-        return {"storage_writer": writer, "no_dist": True}
+        return checkpoint.FileSystemWriter(
+            FOLDER, sync_files=True, thread_count=threads
+        )
 
     def save() -> None:
-        checkpoint.save(state, **options("saved"))  # It syncs the files itself.
-        sync("saved", ".")
+        checkpoint.save(state, storage_writer=writer(), no_dist=True)
 
     def load() -> None:
-        checkpoint.load(state, checkpoint_id="saved", no_dist=True)
+        checkpoint.load(state, checkpoint_id=FOLDER, no_dist=True)
 
     def stall() -> float:
         """async_save blocks only while it copies the state."""
-        saves = []
-        seconds = measuring.seconds_of(
-            lambda: saves.append(checkpoint.async_save(state, **options("background")))
-        )
-        saves[0].result()
+        empty_folder()
+        start = time.perf_counter()
+        saving = checkpoint.async_save(state, storage_writer=writer(), no_dist=True)
+        seconds = time.perf_counter() - start
+        saving.result()
         return seconds
 
-    stall()  # The first one pays for imports, and for memory that later ones reuse.
-    figures = {"stall": stall(), "save": measuring.seconds_of(save)}
-    return {**figures, "load": seconds_to_restore(state, load)}
+    return {
+        # The least, because malloc needs a few copies before it reuses their memory.
+        "stall": min(stall() for _ in range(TRIES)),
+        "save": median(seconds_to_save(save) for _ in range(TRIES)),
+        "load": seconds_to_load(state, load),
+    }
 
 
 def main() -> None:
