@@ -38,14 +38,16 @@ torch_same_host = partial(torch_rpc, transport="shm", channel="cma", pinning="ap
 mxnet = partial(tuned, "MXNet", "mxnet_kvstore")
 storage = partial(tuned, script="torch_storage", threads=2)
 
-# Hand-offs between threads dominate: one message, one core and MXNet's inline engine.
-TINY: dict[str, Any] = {"model": "tiny", "messages": 1, "pinning": "together"}
-mxnet_tiny = partial(mxnet, **TINY, inline_server=True)
+# Hand-offs between threads dominate: one message, pinning and MXNet's inline engine help.
+torch_tiny = partial(torch_tcp, model="tiny", messages=1, pinning="apart")
+mxnet_tiny = partial(
+    mxnet, model="tiny", messages=1, pinning="together", inline_server=True
+)
 MXNET_TINY = mxnet_tiny()
-TINY_TCP = [torch_tcp(**TINY), MXNET_TINY]
-TINY_TWO_CALLS = [torch_tcp(**TINY, two_calls=True), mxnet_tiny(two_calls=True)]
+TINY_TCP = [torch_tiny(), MXNET_TINY]
+TINY_TWO_CALLS = [torch_tiny(two_calls=True), mxnet_tiny(two_calls=True)]
 # For so few bytes the ring buffer (basic) beats a system call (cma).
-TINY_SHM = [torch_same_host(model="tiny", messages=1, channel="basic"), MXNET_TINY]
+TINY_SHM = [torch_tiny(transport="shm"), MXNET_TINY]
 
 MXNET_DENSE = mxnet(model="dense", threads=2)
 # mpt_uv spreads one large tensor over several connections, and so over both cores.
