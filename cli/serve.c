@@ -20,7 +20,7 @@
 
 #define UNSET UINT64_MAX
 /* Updates are bound by memory, which a few cores saturate. */
-enum { MAX_DEFAULT_THREADS = 8, DEFAULT_PARALLEL_ELEMENTS = 1 << 20 };
+enum { MAX_DEFAULT_THREADS = 8, DEFAULT_PARALLEL_ELEMENTS = 1 << 18 };
 
 struct settings {
     const char *host, *http_host, *data_dir, *token_file;
@@ -78,7 +78,7 @@ static bool parse(int argc, char **argv, struct settings *s, int *exit_code)
         {"threads", FLAG_INTEGER, &s->threads, "N",
          "that share one large update (default: the cores, up to 8)", 1, 1024},
         {"enable_parallel_vector", FLAG_INTEGER, &s->server.parallel_elements, "ELEMENTS",
-         "the size from which an update is shared; 0 for never (default 1048576)", 0, MAX_TENSOR_ELEMENTS},
+         "the size from which an update is shared; 0 for never (default 262144)", 0, MAX_TENSOR_ELEMENTS},
         {"use_gpu", FLAG_CHOICE, &s->use_gpu, "false|true|auto",
          "auto uses a card that passes a self-test, for large parameters; true, for all (default auto)", 0,
          0},

@@ -3,7 +3,13 @@
 #include <inttypes.h>
 
 #include "common/bounds.h"
+#include "common/memory.h"
 #include "common/wire/rings.h"
+
+/* Smaller calls go through the rings as quickly. */
+#define LEAST_STAGED_BYTES (16 * KIB)
+/* A tensor this large, in a run of others, will have left the cache before the caller reads it. */
+#define PAST_CACHE_BYTES (128 * KIB)
 
 void call_begin(struct call *call, const struct call_type *type, const char *action)
 {
@@ -14,6 +20,8 @@ void call_begin(struct call *call, const struct call_type *type, const char *act
     call->out.count = call->in.count = call->places.count = 0;
     call->narrows = call->laid_out = call->names_heap = call->pushes = call->delivered = call->acknowledged =
         false;
+    call->mirrored = false;
+    call->staged.bytes = 0;
     call->error.code = PS_OK;
     atomic_store_explicit(&call->done, false, memory_order_relaxed);
 }
@@ -53,7 +61,7 @@ static bool place_tensors(struct call *call, const struct part *tensors, size_t 
         bool shared = !tensors[i].narrowed_to &&
                       heap_locate(heap, tensors[i].data, tensors[i].bytes, &offset) &&
                       offset % sizeof(float) == 0;
-        array_append(&call->places, shared ? offset : NOT_SHARED);
+        array_append(&call->places, shared ? STAGING_BYTES + offset : NOT_SHARED);
         any |= shared;
     }
     return any;
@@ -89,15 +97,68 @@ static void keep_gradients_intact(struct call *call, size_t sent_count)
     }
 }
 
-static bool choose_places(struct call *call, size_t sent_count, struct session *session)
+static bool can_name_places(const struct call *call, const struct session *session)
+{
+    return call->frame.kind == FRAME_EXCHANGE && rings_carry(&session->stream.transport);
+}
+
+static bool place_in_heap(struct call *call, size_t sent_count, struct session *session)
 {
     call->places.count = 0;
-    if (call->frame.kind != FRAME_EXCHANGE || !session->heap.start || session->heap.fd < 0) return false;
+    if (!can_name_places(call, session) || !session->heap.start || session->heap.fd < 0) return false;
     bool any = place_tensors(call, call->sent.items, sent_count, &session->heap);
     any |= place_tensors(call, call->expected.items, call->expected.count, &session->heap);
     if (!any || !rings_share_heap(&session->stream.transport, session->heap.fd)) return false;
     keep_gradients_intact(call, sent_count);
     return true;
+}
+
+static size_t staged_bytes(struct part tensor)
+{
+    return round_up(tensor.bytes, 64);
+}
+
+/* Weights that mirror the gradients take their place: the caller still has those, should they be needed
+ * again. */
+size_t call_staging_bytes(const struct call *call, const struct session *session)
+{
+    if (call->tensor_bytes < LEAST_STAGED_BYTES || !can_name_places(call, session)) return 0;
+    size_t bytes = 0;
+    for (size_t i = 0; i < call->sent.count + call->expected.count; i++) {
+        struct part tensor =
+            i < call->sent.count ? call->sent.items[i] : call->expected.items[i - call->sent.count];
+        if (heap_locate(&session->heap, tensor.data, tensor.bytes, &(uint64_t){0})) return 0;
+        if (i < call->sent.count || !call->mirrored) bytes += staged_bytes(tensor);
+    }
+    return bytes <= STAGING_BYTES / 2 ? bytes : 0;
+}
+
+static void stage(struct call *call, size_t sent_count, const struct session *session)
+{
+    uint64_t place = call->staged.offset;
+    call->places.count = 0;
+    for (const struct part *tensor = call->sent.items; tensor != call->sent.items + sent_count; tensor++) {
+        cursor_drain(&(struct cursor){tensor, tensor + 1, 0},
+                     rings_address(&session->stream.transport, place), tensor->bytes);
+        array_append(&call->places, place);
+        place += staged_bytes(*tensor);
+    }
+    if (call->mirrored) place = call->staged.offset;
+    for (size_t i = 0; i < call->expected.count; place += staged_bytes(call->expected.items[i++]))
+        array_append(&call->places, place);
+}
+
+void call_unstage(struct call *call, const struct session *session)
+{
+    const uint64_t *places = call->places.items + call->places.count - call->expected.count;
+    for (size_t i = 0; i < call->expected.count; i++) {
+        const struct part *tensor = &call->expected.items[i];
+        const void *from = rings_address(&session->stream.transport, places[i]);
+        if (tensor->bytes >= PAST_CACHE_BYTES && !tensor->narrowed_to)
+            memory_copy_past_cache(tensor->data, from, tensor->bytes);
+        else
+            cursor_fill(&(struct cursor){tensor, tensor + 1, 0}, from, tensor->bytes);
+    }
 }
 
 /* `places` may be NULL. Returns the bytes that they take on the wire. */
@@ -120,8 +181,9 @@ static void lay_out(struct call *call, struct session *session)
 {
     struct frame frame = call->frame;
     size_t sent_count = call->acknowledged ? 0 : call->sent.count;
-    call->names_heap = choose_places(call, sent_count, session);
-    const uint64_t *places = call->names_heap ? call->places.items : NULL;
+    if (call->staged.bytes) stage(call, sent_count, session);
+    call->names_heap = !call->staged.bytes && place_in_heap(call, sent_count, session);
+    const uint64_t *places = call->staged.bytes || call->names_heap ? call->places.items : NULL;
     frame.flags = (call->pushes && call->delivered ? FLAG_RESENT : 0) |
                   (call->acknowledged ? FLAG_APPLIED : 0) | (places ? FLAG_SHARED : 0);
     if (frame.epoch < session->rewound_epoch) frame.epoch = NO_EPOCH;

@@ -25,12 +25,14 @@ struct call {
     ARRAY(uint8_t) head;      /* the header and control message */
     part_list sent, expected; /* a part for each tensor; these may be empty */
     uint64_t tensor_bytes;
-    bool narrows; /* some part is narrowed */
+    bool narrows;  /* some part is narrowed */
+    bool mirrored; /* it pulls just what it pushes */
 
     /* How it travels on this connection. */
     bool laid_out, names_heap;
     part_list out, in;
-    ARRAY(uint64_t) places; /* for each tensor, its offset in the heap or NOT_SHARED */
+    ARRAY(uint64_t) places; /* for each tensor, its place in shared memory or NOT_SHARED */
+    struct extent staged;   /* the part of the staging area that it has; none if there are no bytes */
     uint64_t reply_bytes;
     uint8_t reply_padding[FRAME_ALIGNMENT];
 
@@ -49,6 +51,11 @@ void call_begin(struct call *call, const struct call_type *type, const char *act
 bool call_add_tensor(struct call *call, part_list *list, struct part tensor);
 /* Follows those. `control` may be NULL. */
 ps_status call_seal(struct call *call, const void *control, ps_error *err);
-/* What to send on the session's connection, given what earlier ones achieved. */
+/* The room that it could use in the staging area, or 0. */
+size_t call_staging_bytes(const struct call *call, const struct session *session);
+/* Once it is answered: copies its weights out of there. */
+void call_unstage(struct call *call, const struct session *session);
+/* What to send on the session's connection, given what earlier ones achieved. Copies its gradients to the
+ * staging area if it has been given room there. */
 struct cursor call_lay_out(struct call *call, struct session *session);
 void call_free(struct call *call);

@@ -5,7 +5,7 @@
 #include "common/bounds.h"
 #include "common/model/spec.h"
 #include "common/optim/dtype.h"
-#include "common/wire/wire.pb-c.h"
+#include "common/wire/specs.h"
 
 static ps_status take_receipt(struct call *call, struct session *session, const struct frame *frame,
                               void *message, ps_error *err)
@@ -128,6 +128,7 @@ static ps_status build(ps_request *request, const struct exchange *exchange, ps_
         status = add_list(request, exchange->push, message.push = &push, err);
     if (!status && exchange->pull.count)
         status = add_list(request, exchange->pull, message.pull = &pull, err);
+    request->call.mirrored = !status && exchange_is_mirrored(&message);
     return status ? status : call_seal(&request->call, &message, err);
 }
 

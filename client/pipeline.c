@@ -5,11 +5,16 @@
 #include <stdio.h>
 
 #include "common/bounds.h"
+#include "common/wire/rings.h"
 #include "common/wire/wire.pb-c.h"
 
 enum { MAX_PARTS = 1024 };
 /* A small reply arrives whole in one read of this size, and little of a large one is copied twice. */
 #define READ_AHEAD_BYTES (16 * KIB)
+/* While replies are due, short sends take turns with reads, so that the server is not kept waiting to write.
+ */
+#define DUPLEX_SEND_BYTES (256 * KIB)
+#define STAGED_AHEAD_BYTES (8 * MIB)
 #define FIRST_BACKOFF_NS (5 * NS_PER_MS)
 #define LONGEST_BACKOFF_NS (250 * NS_PER_MS)
 /* How often a call may lose a connection that had lasted, and still get a whole deadline afresh. */
@@ -38,8 +43,7 @@ static void start_sending(struct pipeline *pipeline, struct call *call)
 {
     pipeline->sending = call;
     pipeline->narrowed.iov_len = 0;
-    if (call && session_is_connected(&pipeline->session))
-        pipeline->unsent = call_lay_out(call, &pipeline->session);
+    pipeline->unsent = (struct cursor){0};
 }
 
 static void expect(struct pipeline *pipeline, enum reply_stage stage, void *destination, size_t bytes)
@@ -71,6 +75,7 @@ static void hang_up(struct pipeline *pipeline)
     for (struct call *call = pipeline->in_flight.first; call; call = call->next) {
         at_risk |= call->laid_out && call->names_heap;
         call->laid_out = false;
+        call->staged.bytes = 0;
     }
     if (at_risk && session_is_connected(session) && !transport_peer_is_gone(&session->stream.transport)) {
         heap_make_private(&session->heap);
@@ -88,7 +93,7 @@ static void finish_oldest(struct pipeline *pipeline)
     struct call *call = call_queue_take(&pipeline->in_flight);
     if (pipeline->sending == call) {
         hang_up(pipeline);
-        pipeline->sending = NULL;
+        start_sending(pipeline, NULL);
     }
     call_queue_append(&pipeline->finished, call);
     pipeline->outage_since_ns = pipeline->next_attempt_ns = pipeline->backoff_ns = pipeline->breaks = 0;
@@ -109,7 +114,7 @@ void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
                   kept.text, outcome);
         finish_oldest(pipeline);
     }
-    pipeline->sending = NULL;
+    start_sending(pipeline, NULL);
 }
 
 static void note_break(struct pipeline *pipeline, int failure)
@@ -162,6 +167,36 @@ static void finish_sending(struct pipeline *pipeline)
     start_sending(pipeline, pipeline->sending->next);
 }
 
+/* Calls hold the staging area in order, so what is free lies after the newest and before the oldest. Its
+ * start is preferred, and little is staged ahead, so that it stays in the cache. */
+static bool find_staging(const struct pipeline *pipeline, size_t bytes, struct extent *room)
+{
+    size_t oldest = STAGING_BYTES, newest_end = 0, held = 0, holders = 0;
+    for (const struct call *call = pipeline->in_flight.first; call != pipeline->sending; call = call->next) {
+        if (!call->staged.bytes) continue;
+        if (!holders++) oldest = call->staged.offset;
+        newest_end = call->staged.offset + call->staged.bytes;
+        held += call->staged.bytes;
+    }
+    bool wrapped = newest_end <= oldest;
+    size_t offset = !wrapped && bytes <= oldest ? 0 : newest_end;
+    if ((holders >= 2 && held >= STAGED_AHEAD_BYTES) || offset + bytes > (wrapped ? oldest : STAGING_BYTES))
+        return false;
+    *room = (struct extent){offset, bytes};
+    return true;
+}
+
+/* A call by itself does better in the rings, where the two sides copy at the same time. */
+static bool begin_sending(struct pipeline *pipeline)
+{
+    struct call *call = pipeline->sending;
+    bool has_company = call != pipeline->in_flight.first || call->next;
+    size_t bytes = !call->laid_out && has_company ? call_staging_bytes(call, &pipeline->session) : 0;
+    if (bytes && !find_staging(pipeline, bytes, &call->staged)) return false;
+    pipeline->unsent = call_lay_out(call, &pipeline->session);
+    return true;
+}
+
 static bool send_narrowed(struct pipeline *pipeline)
 {
     struct iovec *run = &pipeline->narrowed;
@@ -175,18 +210,30 @@ static bool send_narrowed(struct pipeline *pipeline)
     return true;
 }
 
+static size_t keep_at_most(struct iovec *parts, size_t count, size_t bytes)
+{
+    size_t kept = 0;
+    for (; kept < count && bytes; bytes -= parts[kept++].iov_len)
+        parts[kept].iov_len = MIN(parts[kept].iov_len, bytes);
+    return kept;
+}
+
 static bool send_some(struct pipeline *pipeline)
 {
+    if (!pipeline->unsent.part && !begin_sending(pipeline)) return false;
     if (pipeline->sending->narrows) return send_narrowed(pipeline);
     struct iovec parts[MAX_PARTS];
     size_t count = cursor_gather(&pipeline->unsent, parts, MAX_PARTS);
     for (struct call *call = pipeline->sending->next; call && !call->narrows && count < MAX_PARTS / 8;
          call = call->next) {
+        if (!call->laid_out && call_staging_bytes(call, &pipeline->session)) break;
         struct cursor whole = call_lay_out(call, &pipeline->session);
         count += cursor_gather(&whole, parts + count, MAX_PARTS - count);
     }
+    if (pipeline->sending != pipeline->in_flight.first) count = keep_at_most(parts, count, DUPLEX_SEND_BYTES);
     ssize_t sent = send_parts(pipeline, parts, count);
     for (ssize_t left = sent; left > 0;) {
+        if (!pipeline->unsent.part) begin_sending(pipeline);
         left -= (ssize_t)cursor_skip(&pipeline->unsent, (size_t)left);
         if (cursor_is_done(&pipeline->unsent)) finish_sending(pipeline);
     }
@@ -265,8 +312,10 @@ static void take_payload(struct pipeline *pipeline)
         abandon_oldest(pipeline);
     else if (call->type->on_filled && call->in.count)
         expect_payload(pipeline, call);
-    else
+    else {
+        if (call->staged.bytes) call_unstage(call, &pipeline->session);
         finish_oldest(pipeline);
+    }
 }
 
 /* Works through what has been read, as far as it goes. */
@@ -325,7 +374,10 @@ bool pipeline_pump(struct pipeline *pipeline)
 bool pipeline_spin(struct pipeline *pipeline)
 {
     struct session *session = &pipeline->session;
-    return session_is_connected(session) && transport_spin(&session->stream.transport, &pipeline->lull);
+    const struct call *oldest = pipeline->in_flight.first;
+    if (!oldest || !session_is_connected(session)) return false;
+    session->stream.transport.peer_is_working = oldest->staged.bytes;
+    return transport_spin(&session->stream.transport, &pipeline->lull);
 }
 
 static void wait_out_outage(struct pipeline *pipeline, int wake_fd)
@@ -355,7 +407,7 @@ void pipeline_wait(struct pipeline *pipeline, int wake_fd)
     int64_t left = pipeline->lull.since_ns + timeout_ns(pipeline) - now_ns();
     if (left > 0) {
         struct transport *transport = &pipeline->session.stream.transport;
-        transport->type->sleep(transport, pipeline->sending ? POLLIN | POLLOUT : POLLIN, wake_fd, left);
+        transport->type->sleep(transport, pipeline->unsent.part ? POLLIN | POLLOUT : POLLIN, wake_fd, left);
         return;
     }
     ps_error err;

@@ -7,6 +7,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include "common/base.h"
 
 void *memory_map(size_t bytes)
@@ -25,6 +29,22 @@ void *memory_map(size_t bytes)
 void memory_unmap(void *memory, size_t bytes)
 {
     if (memory) munmap(memory, bytes);
+}
+
+void memory_copy_past_cache(void *to, const void *from, size_t bytes)
+{
+    size_t done = 0;
+#ifdef __x86_64__ /* arm64 cores do this by themselves when they see whole lines being written. */
+    enum { LINE = 64 };
+    done = MIN(-(uintptr_t)to % LINE, bytes);
+    memcpy(to, from, done);
+    for (; done + LINE <= bytes; done += LINE)
+        for (size_t at = done; at < done + LINE; at += sizeof(__m128i))
+            _mm_stream_si128((void *)((char *)to + at),
+                             _mm_loadu_si128((const void *)((const char *)from + at)));
+    _mm_sfence();
+#endif
+    memcpy((char *)to + done, (const char *)from + done, bytes - done);
 }
 
 /* The least limit in `group` and the groups above it, which `group` is cut down to in turn. */

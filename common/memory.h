@@ -10,5 +10,7 @@
  * the page size. */
 void *memory_map(size_t bytes);
 void memory_unmap(void *memory, size_t bytes);
+/* memcpy, without first reading what it overwrites, and without leaving it in the cache. */
+void memory_copy_past_cache(void *to, const void *from, size_t bytes);
 /* The machine's memory, or the limit of this process's cgroup if that is less. */
 uint64_t memory_limit(void);

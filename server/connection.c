@@ -21,14 +21,20 @@ static int64_t patience_ns(struct stream *stream)
     return MIN(limit - stream->stalled_ns, CONTENDED_STALL_NS / 8);
 }
 
-static ps_status send_frame(struct connection *connection, enum frame_kind kind, uint64_t epoch,
-                            const void *control, uint64_t payload_bytes, ps_error *err)
+static struct frame answer(const struct connection *connection, enum frame_kind kind, uint64_t epoch,
+                           uint64_t payload_bytes)
 {
-    struct frame frame = {.kind = kind,
+    return (struct frame){.kind = kind,
                           .sequence = connection->request.sequence,
                           .epoch = epoch,
                           .payload_bytes = payload_bytes};
-    return stream_write_frame(&connection->stream, frame, control, err);
+}
+
+static ps_status send_frame(struct connection *connection, enum frame_kind kind, uint64_t epoch,
+                            const void *control, uint64_t payload_bytes, ps_error *err)
+{
+    return stream_write_frame(&connection->stream, answer(connection, kind, epoch, payload_bytes), control,
+                              err);
 }
 
 /* Tells the client that its request is alive, which keeps its deadline from passing. */
@@ -138,13 +144,29 @@ ps_status connection_reply(struct connection *connection, uint64_t epoch, const 
     return status;
 }
 
+static Wire__Receipt receipt_message(const struct receipt *receipt)
+{
+    Wire__Receipt message = WIRE__RECEIPT__INIT;
+    message.step = receipt->step;
+    message.pushes_applied = receipt->pushes_applied;
+    return message;
+}
+
 ps_status connection_send_receipt(struct connection *connection, const struct receipt *receipt,
                                   uint64_t payload_bytes, ps_error *err)
 {
-    Wire__Receipt reply = WIRE__RECEIPT__INIT;
-    reply.step = receipt->step;
-    reply.pushes_applied = receipt->pushes_applied;
-    return connection_reply(connection, receipt->epochs.current, &reply, payload_bytes, err);
+    Wire__Receipt message = receipt_message(receipt);
+    return connection_reply(connection, receipt->epochs.current, &message, payload_bytes, err);
+}
+
+bool connection_send_receipt_ahead(struct connection *connection, const struct receipt *receipt,
+                                   uint64_t payload_bytes)
+{
+    Wire__Receipt message = receipt_message(receipt);
+    struct frame frame = answer(connection, FRAME_REPLY, receipt->epochs.current, payload_bytes);
+    size_t bytes = frame_measure(&frame, &message);
+    frame_encode(&frame, &message, connection->stream.out);
+    return stream_send_ahead(&connection->stream, connection->stream.out, bytes);
 }
 
 void connection_release_sent(struct connection *connection)

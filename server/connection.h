@@ -59,6 +59,9 @@ ps_status connection_reply(struct connection *connection, uint64_t epoch, const 
                            uint64_t payload_bytes, ps_error *err);
 ps_status connection_send_receipt(struct connection *connection, const struct receipt *receipt,
                                   uint64_t payload_bytes, ps_error *err);
+/* Sends that same frame ahead of its time; see stream_send_ahead. */
+bool connection_send_receipt_ahead(struct connection *connection, const struct receipt *receipt,
+                                   uint64_t payload_bytes);
 /* Unpins the slices that have been sent, none of which the stream may have on loan. */
 void connection_release_sent(struct connection *connection);
 /* Sends all that was written, and then does the above. */

@@ -2,8 +2,13 @@
 
 #include <float.h>
 
-#include "common/wire/wire.pb-c.h"
+#include "common/optim/dtype.h"
+#include "common/optim/loops.h"
+#include "common/wire/rings.h"
+#include "common/wire/specs.h"
 #include "server/payload.h"
+
+enum { EARLY_REPLY_MAX_THREADS = 2 };
 
 /* `list` may be NULL. Adds their sizes to *bytes. */
 static ps_status read_tensors(const Wire__Tensors *list, struct arena *arena, struct tensors *tensors,
@@ -34,16 +39,36 @@ static ps_status read_tensors(const Wire__Tensors *list, struct arena *arena, st
 }
 
 struct request {
+    struct onlooker onlooker;
+    struct connection *connection;
+    struct receipt receipt;
     struct exchange exchange;
     struct blob blob;
     uint64_t push_bytes, pull_bytes; /* wherever the tensors are */
 };
+
+static bool send_ahead(struct onlooker *onlooker, const float *weights, size_t count, ps_dtype dtype)
+{
+    struct request *request = (struct request *)onlooker;
+    struct stream *stream = &request->connection->stream;
+    if (!stream->sent_ahead && !connection_send_receipt_ahead(request->connection, &request->receipt,
+                                                              tensors_carried_bytes(request->exchange.pull)))
+        return false;
+    size_t bytes = count * dtype_bytes(dtype);
+    size_t padding = frame_padded(bytes) - bytes; /* Only a tensor's last slice can need any. */
+    _Static_assert(STREAM_BUFFER_BYTES >= BLOCK_BYTES / 2, "holds a narrowed slice");
+    if (dtype != PS_FLOAT32) loops_best()->narrow(stream->out, weights, dtype, count);
+    return stream_send_ahead(stream, dtype == PS_FLOAT32 ? (const void *)weights : stream->out, bytes) &&
+           (!padding || stream_send_ahead(stream, frame_padding, padding));
+}
 
 static ps_status read_request(struct connection *connection, const Wire__Exchange *message,
                               struct request *request, ps_error *err)
 {
     const struct frame *frame = &connection->request;
     *request = (struct request){
+        .onlooker = {send_ahead},
+        .connection = connection,
         .exchange = {.origin = connection->origin,
                      .scale = message->scale,
                      .samples = message->samples,
@@ -84,17 +109,32 @@ static ps_status screen(struct connection *connection, struct request *request, 
     return connection_skip_payload(connection, err);
 }
 
-/* A pull waits for a model to come, and a push does not. Nothing is reserved while it waits. */
-static ps_status run(struct connection *connection, struct request *request, struct receipt *receipt,
-                     ps_error *err)
+/* A large reply can leave while the rest of its update is still to do, slice by slice on this thread. That
+ * keeps the store's lock for longer, so it is only for a request that has the server to itself, and only
+ * where the update would otherwise take about as long as sending does. */
+static bool can_reply_early(const struct request *request, const Wire__Exchange *message)
 {
+    const struct connection *connection = request->connection;
+    struct server *server = connection->server;
+    bool has_large_slices = request->pull_bytes >= request->exchange.pull.count * BLOCK_BYTES;
+    return has_large_slices && exchange_is_mirrored(message) && !message->durable &&
+           !connection->stream.part_count && !rings_carry(&connection->stream.transport) &&
+           workers_threads(server->workers) <= EARLY_REPLY_MAX_THREADS &&
+           budget_reserved(&server->budget) <= connection->reservation.bytes;
+}
+
+/* A pull waits for a model to come, and a push does not. Nothing is reserved while it waits. */
+static ps_status run(struct request *request, const Wire__Exchange *message, ps_error *err)
+{
+    struct connection *connection = request->connection;
     struct exchange *exchange = &request->exchange;
     for (;;) {
         ps_status status = screen(connection, request, err);
         if (!status) status = payload_receive(connection, exchange->push, request->pull_bytes, err);
+        if (!status && can_reply_early(request, message)) exchange->onlooker = &request->onlooker;
         if (!status)
             status = store_exchange(connection->store, exchange, &connection->waiter, &connection->pulled,
-                                    receipt, err);
+                                    &request->receipt, err);
         if (status != PS_UNINITIALIZED || exchange->push.count) return status;
         budget_release(&connection->server->budget, &connection->reservation);
         status = connection_await_model(connection, err);
@@ -102,7 +142,7 @@ static ps_status run(struct connection *connection, struct request *request, str
     }
 }
 
-static void count(struct connection *connection, const struct request *request, bool applied)
+static void count_traffic(struct connection *connection, const struct request *request, bool applied)
 {
     struct traffic *traffic = connection->traffic;
     if (applied) {
@@ -119,24 +159,25 @@ ps_status exchange_serve(struct connection *connection, ps_error *err)
 {
     Wire__Exchange *message;
     struct request request;
-    struct receipt receipt;
+    const struct receipt *receipt = &request.receipt;
     ps_status status = connection_decode(connection, &wire__exchange__descriptor, &message, err);
     if (status) return status;
     status = read_request(connection, message, &request, err);
-    if (!status) status = run(connection, &request, &receipt, err);
+    if (!status) status = run(&request, message, err);
     if (status) {
         connection->traffic->refused_pushes += message->push != NULL;
         return status;
     }
+    connection->stream.transport.peer_is_working = connection->request.flags & FLAG_SHARED;
     struct tensors pull = request.exchange.pull;
-    count(connection, &request, receipt.applied_now);
-    if (receipt.applied_now && connection->checkpointer) checkpointer_note_change(connection->checkpointer);
+    count_traffic(connection, &request, receipt->applied_now);
+    if (receipt->applied_now && connection->checkpointer) checkpointer_note_change(connection->checkpointer);
     if (connection->request.flags & FLAG_SHARED) status = payload_write_shared(connection, pull, err);
     if (status && message->push)
         return ps_fail(err, status, "the push was applied, but its pull failed: %s", err->text);
-    if (!status && message->durable && (status = connection_await_durable(connection, receipt.change, err)))
+    if (!status && message->durable && (status = connection_await_durable(connection, receipt->change, err)))
         return ps_fail(err, status, "the push was applied, but is not durable: %s", err->text);
-    if (!status) status = connection_send_receipt(connection, &receipt, tensors_carried_bytes(pull), err);
+    if (!status) status = connection_send_receipt(connection, receipt, tensors_carried_bytes(pull), err);
     for (size_t i = 0; i < pull.count && !status; i++) status = payload_send(connection, &pull.items[i], err);
     return status;
 }

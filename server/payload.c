@@ -38,24 +38,18 @@ ps_status payload_read_places(struct connection *connection, struct tensors push
         return ps_fail(err, PS_PROTOCOL,
                        "a payload has %" PRIu64 " bytes, expected the places of %zu tensors",
                        connection->unread_payload, count);
-    uint64_t *places = arena_take(&connection->arena, table_bytes), end = 0;
+    uint64_t *places = arena_take(&connection->arena, table_bytes);
     if (!places) return ps_fail_memory(err, "a list of tensors");
     connection->unread_payload -= table_bytes;
     ps_status status = stream_read(&connection->stream, places, table_bytes, err);
-    for (size_t i = 0; i < count && !status; i++) {
-        if (places[i] == NOT_SHARED) continue;
-        if (places[i] % sizeof(float) || places[i] > INT64_MAX)
-            return ps_fail(err, PS_PROTOCOL,
-                           "'%.200s' lies at byte %" PRIu64 " of the shared memory, expected a multiple of 4",
-                           nth(push, pull, i)->name, places[i]);
-        end = MAX(end, places[i] + tensor_bytes(nth(push, pull, i)));
-    }
-    char *heap = NULL;
-    if (!status) status = rings_map_heap(&connection->stream.transport, MAX(end, 1), &heap, err);
+    struct transport *transport = &connection->stream.transport;
+    for (size_t i = 0; i < count && !status; i++)
+        if (places[i] != NOT_SHARED)
+            status = rings_reach(transport, places[i], tensor_bytes(nth(push, pull, i)), err);
     for (size_t i = 0; i < count && !status; i++) {
         struct tensor *tensor = nth(push, pull, i);
         tensor->shared = places[i] != NOT_SHARED;
-        if (tensor->shared) tensor->values = heap + places[i];
+        if (tensor->shared) tensor->values = rings_address(transport, places[i]);
     }
     return status;
 }
@@ -221,6 +215,7 @@ static ps_status send_narrowed(struct connection *connection, const float *value
 
 static ps_status send_slice(struct connection *connection, struct slice slice, ps_dtype dtype, ps_error *err)
 {
+    if (stream_pass_over(&connection->stream, slice.bytes / sizeof(float) * dtype_bytes(dtype))) return PS_OK;
     const void *data;
     ps_status status = view(connection, slice, &data, err);
     if (status) return status;

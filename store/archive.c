@@ -179,7 +179,7 @@ static ps_status write_head(struct archive *archive, struct epochs epochs, ps_er
      * one has succeeded. This second one also makes LMDB's two roots agree: it falls back to the older if the
      * newer is damaged. */
     if (!status && sweep(archive, NULL) == PS_OK) disk_commit_head(&archive->disk, head.data, head.len, NULL);
-    disk_abort(&archive->disk);
+    disk_close(&archive->disk); /* The pages that the sweep read would stay in our resident memory. */
     arena_free(&arena);
     return status;
 }

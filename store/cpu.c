@@ -77,7 +77,14 @@ struct batch {
 static void run_update(void *context, size_t item)
 {
     const struct batch *batch = context;
-    batch->loops->update(&batch->updates[item]);
+    struct update update = batch->updates[item];
+    /* Unless it replaces the gradient, a large echo goes where the cache has nothing. */
+    bool is_cold = update.echo && update.echo != update.gradient && update.echo_dtype == PS_FLOAT32 &&
+                   update.count >= BLOCK_BYTES / 8;
+    if (is_cold) update.echo = NULL;
+    batch->loops->update(&update);
+    if (is_cold)
+        memory_copy_past_cache(batch->updates[item].echo, update.to[0], update.count * sizeof(float));
 }
 
 static ps_status cpu_update(struct backend *backend, const struct update *updates, size_t count,

@@ -106,7 +106,9 @@ uint64_t disk_room(struct disk *disk)
 {
     MDB_stat pages;
     uint64_t room = free_bytes(disk), size = file_bytes(disk);
-    if (!disk->env || mdb_env_stat(disk->env, &pages)) return room;
+    bool known = !begin(disk, MDB_RDONLY) && !mdb_env_stat(disk->env, &pages);
+    disk_abort(disk);
+    if (!known) return room;
     uint64_t used = (pages.ms_branch_pages + pages.ms_leaf_pages + pages.ms_overflow_pages) * pages.ms_psize;
     return room + size - MIN(used, size);
 }

@@ -2,8 +2,6 @@
 
 #include <inttypes.h>
 
-#include "store/update.h"
-
 /* Statistics of gradients may take this share of the time, and save up this much of it. */
 #define SAMPLING_TIME_DIVISOR 200
 #define SAMPLING_BURST_NS (5 * NS_PER_MS)
@@ -35,7 +33,7 @@ ps_status store_create(struct block_source *source, struct model *model, struct 
         model_free(model);
         return ps_fail_memory(err, "the store");
     }
-    *store = (struct store){.lock = PTHREAD_MUTEX_INITIALIZER,
+    *store = (struct store){.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
                             .changed = PTHREAD_COND_INITIALIZER,
                             .source = source,
                             .model = model,
@@ -245,20 +243,33 @@ static void sample_gradients(struct store *store, const struct exchange *exchang
     store->sampling_paid_until_ns = saved_since + (now_ns() - start) * SAMPLING_TIME_DIVISOR;
 }
 
-static ps_status apply(struct store *store, const struct exchange *exchange, ps_error *err)
+static void fill_receipt(const struct store *store, const struct id *handle, struct receipt *receipt)
+{
+    *receipt = (struct receipt){.epochs = store->epochs, .change = store->change};
+    if (!store->model) return;
+    const struct model_facts *facts = &store->model->facts;
+    const struct record *record = ledger_record(&facts->ledger, handle);
+    receipt->step = facts->step;
+    receipt->pushes_applied = record ? record->pushes_applied : 0;
+    receipt->forgotten_step = facts->ledger.forgotten_step;
+}
+
+static void record_push(struct store *store, const struct exchange *exchange)
 {
     struct model_facts *facts = &store->model->facts;
-    sample_gradients(store, exchange);
-    if (plan_run(&store->plan, store->model, exchange->push, err)) {
-        note_failure(store, err);
-        return check_health(store, err);
-    }
     store->change++;
     facts->step++;
     facts->samples += exchange->samples;
     ledger_enter(&facts->ledger, &exchange->origin, facts->step);
     if (exchange->blob) ledger_set_blob(&facts->ledger, exchange->blob);
-    return PS_OK;
+}
+
+static ps_status run_plan(struct store *store, const struct exchange *exchange, ps_error *err)
+{
+    sample_gradients(store, exchange);
+    struct onlooker *onlooker = store->plan.on_gpu.count ? NULL : exchange->onlooker;
+    if (plan_run(&store->plan, store->model, exchange->push, onlooker, err)) note_failure(store, err);
+    return check_health(store, err);
 }
 
 static ps_status reserve_slices(struct tensors pull, slice_list *pulled, ps_error *err)
@@ -294,17 +305,6 @@ static ps_status prepare(struct store *store, const struct exchange *exchange, s
     return result == PLAN_NO_MEMORY ? ps_fail_memory(err, "a push") : PS_OK;
 }
 
-static void fill_receipt(const struct store *store, const struct id *handle, struct receipt *receipt)
-{
-    *receipt = (struct receipt){.epochs = store->epochs, .change = store->change};
-    if (!store->model) return;
-    const struct model_facts *facts = &store->model->facts;
-    const struct record *record = ledger_record(&facts->ledger, handle);
-    receipt->step = facts->step;
-    receipt->pushes_applied = record ? record->pushes_applied : 0;
-    receipt->forgotten_step = facts->ledger.forgotten_step;
-}
-
 ps_status store_exchange(struct store *store, const struct exchange *exchange, struct waiter *waiter,
                          slice_list *pulled, struct receipt *receipt, ps_error *err)
 {
@@ -323,10 +323,11 @@ ps_status store_exchange(struct store *store, const struct exchange *exchange, s
     } while (!status && blocked);
     if (was_blocked && --store->pushes_awaiting_pins == 0) pthread_cond_broadcast(&store->changed);
 
-    if (!status && is_new) status = apply(store, exchange, err);
+    if (!status && is_new) record_push(store, exchange);
+    fill_receipt(store, &exchange->origin.handle, receipt);
+    if (!status && is_new) status = run_plan(store, exchange, err);
     for (size_t i = 0; i < exchange->pull.count && !status; i++)
         if (!exchange->pull.items[i].echoed) pin_entry(store->model, exchange->pull.items[i].entry, pulled);
-    fill_receipt(store, &exchange->origin.handle, receipt);
     receipt->applied_now = !status && is_new;
     pthread_mutex_unlock(&store->lock);
     return status;

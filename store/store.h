@@ -4,6 +4,7 @@
 #include "common/waiter.h"
 #include "store/declare.h"
 #include "store/snapshot.h"
+#include "store/update.h"
 
 #define AUTOMATIC_BUDGET UINT64_MAX
 
@@ -54,6 +55,9 @@ struct exchange {
     float scale;
     uint64_t samples;
     const struct blob *blob; /* or NULL */
+    /* Or NULL. It is used only once nothing can fail, and then *receipt is already final. It runs under the
+     * store's lock, so it must not wait. */
+    struct onlooker *onlooker;
 };
 
 struct receipt {

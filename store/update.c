@@ -104,7 +104,20 @@ enum plan_result plan_make(struct plan *plan, struct model *model, struct tensor
     return result;
 }
 
-ps_status plan_run(struct plan *plan, struct model *model, struct tensors gradients, ps_error *err)
+static ps_status run_on_cpu(const struct plan *plan, struct backend *cpu, struct onlooker *onlooker,
+                            ps_error *err)
+{
+    const struct update *next = plan->on_cpu.items, *end = next + plan->on_cpu.count;
+    for (bool looking = onlooker != NULL; looking && next != end; next++) {
+        ps_status status = cpu->update(cpu, next, 1, err);
+        if (status) return status;
+        looking = onlooker->look(onlooker, next->to[0], next->count, next->gradient_dtype);
+    }
+    return cpu->update(cpu, next, (size_t)(end - next), err);
+}
+
+ps_status plan_run(struct plan *plan, struct model *model, struct tensors gradients,
+                   struct onlooker *onlooker, ps_error *err)
 {
     const struct backends *backends = &model->source->backends;
     ps_status status = PS_OK;
@@ -118,7 +131,7 @@ ps_status plan_run(struct plan *plan, struct model *model, struct tensors gradie
     /* The GPU first, so that it works while the CPU does. */
     if (!status && plan->on_gpu.count)
         status = backends->gpu->update(backends->gpu, plan->on_gpu.items, plan->on_gpu.count, err);
-    if (!status) status = backends->cpu->update(backends->cpu, plan->on_cpu.items, plan->on_cpu.count, err);
+    if (!status) status = run_on_cpu(plan, backends->cpu, onlooker, err);
 
     for (size_t i = 0; i < plan->replacements.count; i++) {
         struct cell *cell = plan->replacements.items[i].cell;

@@ -11,19 +11,25 @@
 /* Jobs come in bursts, and waking a thread takes as long as a small one does. */
 #define SPIN_NS (50 * NS_PER_US)
 
+/* Each thread starts on a share of its own, and then helps with the others'. So two jobs over the same memory
+ * give a thread the same part of it, which is then in that thread's cache. */
+enum { MAX_SHARES = 32 };
+
 struct job {
     void (*work)(void *context, size_t item);
     void *context;
-    size_t count, batch;
-    atomic_size_t next;
+    size_t count, batch, shares;
     atomic_uint helpers;
+    struct {
+        _Alignas(64) atomic_size_t taken;
+    } share[MAX_SHARES];
 };
 
 struct workers {
     pthread_mutex_t lock;
     pthread_cond_t posted, left;
     _Atomic(struct job *) job; /* NULL once it has no items left to take */
-    unsigned started;
+    unsigned started, numbered;
     bool stopping;
     pthread_t threads[];
 };
@@ -31,10 +37,14 @@ struct workers {
 #define SPIN_UNTIL(condition) \
     for (int64_t until = now_ns() + SPIN_NS; !(condition) && now_ns() < until;) sched_yield()
 
-static void take_items(struct job *job)
+static void take_items(struct job *job, size_t thread)
 {
-    for (size_t first; (first = atomic_fetch_add(&job->next, job->batch)) < job->count;)
-        for (size_t i = first; i < MIN(first + job->batch, job->count); i++) job->work(job->context, i);
+    for (size_t turn = 0; turn < job->shares; turn++) {
+        size_t share = (thread + turn) % job->shares;
+        size_t begin = job->count * share / job->shares, end = job->count * (share + 1) / job->shares;
+        for (size_t first; (first = begin + atomic_fetch_add(&job->share[share].taken, job->batch)) < end;)
+            for (size_t i = first; i < MIN(first + job->batch, end); i++) job->work(job->context, i);
+    }
 }
 
 static void withdraw(struct workers *workers, struct job *job)
@@ -46,6 +56,7 @@ static void *worker_main(void *argument)
 {
     struct workers *workers = argument;
     pthread_mutex_lock(&workers->lock);
+    size_t number = ++workers->numbered;
     while (!workers->stopping) {
         struct job *job = workers->job;
         if (!job) {
@@ -54,7 +65,7 @@ static void *worker_main(void *argument)
         }
         job->helpers++;
         pthread_mutex_unlock(&workers->lock);
-        take_items(job);
+        take_items(job, number);
         pthread_mutex_lock(&workers->lock);
         withdraw(workers, job);
         if (--job->helpers == 0) pthread_cond_broadcast(&workers->left);
@@ -103,13 +114,17 @@ void workers_run(struct workers *workers, size_t count, void (*work)(void *conte
                  void *context)
 {
     size_t batch = MAX(count / (32 * (size_t)workers_threads(workers)), 1);
-    struct job job = {.work = work, .context = context, .count = count, .batch = batch};
+    struct job job = {.work = work,
+                      .context = context,
+                      .count = count,
+                      .batch = batch,
+                      .shares = MIN(workers_threads(workers), MAX_SHARES)};
     pthread_mutex_lock(&workers->lock);
     workers->job = &job; /* The caller of a job that this displaces finishes it. */
     pthread_mutex_unlock(&workers->lock);
     pthread_cond_broadcast(&workers->posted);
 
-    take_items(&job);
+    take_items(&job, 0);
 
     /* A worker that has not woken by now is not waited for. */
     SPIN_UNTIL(!job.helpers);

@@ -40,7 +40,7 @@ RULE float bfloat16_widen(uint32_t half)
 RULE uint32_t bfloat16_narrow(float value)
 {
     uint32_t bits = bits_of_float(value);
-    return choose((bits & 0x7fffffff) > 0x7f800000, bits >> 16 | 0x40, round_off(bits, 16));
+    return (isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 enum { FLOAT16_REBIAS = (127 - 15) << 23, FLOAT16_LEAST_NORMAL = (127 - 14) << 23 };

@@ -34,7 +34,7 @@ enum frame_kind {
 enum frame_flag {
     FLAG_RESENT = 1,  /* an earlier connection may have delivered this push */
     FLAG_APPLIED = 2, /* this push was acknowledged: only its pull is wanted again */
-    FLAG_SHARED = 4,  /* the payload begins with each tensor's offset in the client's heap, or NOT_SHARED */
+    FLAG_SHARED = 4,  /* the payload begins with each tensor's place in shared memory, or NOT_SHARED */
     KNOWN_FLAGS = FLAG_RESENT | FLAG_APPLIED | FLAG_SHARED,
 };
 

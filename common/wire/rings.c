@@ -178,39 +178,60 @@ ps_status rings_open(int socket, enum ring_side side, struct transport *transpor
     return status;
 }
 
+bool rings_carry(const struct transport *transport)
+{
+    return transport->type == &rings_type;
+}
+
 bool rings_share_heap(struct transport *transport, int heap)
 {
-    if (transport->type != &rings_type) return false;
     struct rings *rings = transport->state;
     if (!rings->heap_shared) rings->heap_shared = local_send(transport->fd, heap) == 0;
     return rings->heap_shared;
 }
 
-ps_status rings_map_heap(struct transport *transport, uint64_t bytes, char **start, ps_error *err)
+static ps_status map_heap(struct transport *transport, uint64_t bytes, ps_error *err)
 {
-    struct rings *rings = transport->type == &rings_type ? transport->state : NULL;
+    struct rings *rings = transport->state;
     /* It was sent before the request, behind at most a socket's worth of wake-ups. */
-    for (int i = 0; rings && rings->heap < 0 && i < 64; i++) read_messages(transport);
-    if (!rings || rings->heap < 0)
-        return ps_fail(err, PS_PROTOCOL, "a request names shared memory, and none was shared");
-    if (bytes > rings->heap_mapped) {
-        off_t size = shared_file_size(rings->heap);
-        if (size < 0)
-            return ps_fail(err, PS_PROTOCOL,
-                           "the shared memory is not a memfd that is sealed against shrinking");
-        if (bytes > (uint64_t)size)
-            return ps_fail(err, PS_PROTOCOL,
-                           "a tensor ends at byte %" PRIu64 " of the shared memory, which has %" PRIu64,
-                           bytes, (uint64_t)size);
-        size_t mapped = MIN(round_up(bytes, HEAP_MAP_UNIT), (uint64_t)size);
-        void *moved = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, rings->heap, 0);
-        if (moved == MAP_FAILED)
-            return ps_fail(err, PS_NO_MEMORY, "the server cannot map shared memory: %s", strerror(errno));
-        if (rings->heap_start) munmap(rings->heap_start, rings->heap_mapped);
-        madvise(moved, mapped, MADV_DONTDUMP);
-        rings->heap_start = moved;
-        rings->heap_mapped = mapped;
-    }
-    *start = rings->heap_start;
+    for (int i = 0; rings->heap < 0 && i < 64; i++) read_messages(transport);
+    if (rings->heap < 0)
+        return ps_fail(err, PS_PROTOCOL, "a request names the client's heap, and none was shared");
+    off_t size = shared_file_size(rings->heap);
+    if (size < 0)
+        return ps_fail(err, PS_PROTOCOL, "the client's heap is not a memfd that is sealed against shrinking");
+    if (bytes > (uint64_t)size)
+        return ps_fail(err, PS_PROTOCOL,
+                       "a tensor ends at byte %" PRIu64 " of the client's heap, which has %" PRIu64, bytes,
+                       (uint64_t)size);
+    size_t mapped = MIN(round_up(MAX(bytes, 2 * rings->heap_mapped), HEAP_MAP_UNIT), (uint64_t)size);
+    void *moved = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, rings->heap, 0);
+    if (moved == MAP_FAILED)
+        return ps_fail(err, PS_NO_MEMORY, "the server cannot map shared memory: %s", strerror(errno));
+    if (rings->heap_start) munmap(rings->heap_start, rings->heap_mapped);
+    madvise(moved, mapped, MADV_DONTDUMP);
+    rings->heap_start = moved;
+    rings->heap_mapped = mapped;
     return PS_OK;
+}
+
+ps_status rings_reach(struct transport *transport, uint64_t place, uint64_t bytes, ps_error *err)
+{
+    if (!rings_carry(transport)) return ps_fail(err, PS_PROTOCOL, "a request over TCP names shared memory");
+    if (place % sizeof(float) || place > INT64_MAX ||
+        (place < STAGING_BYTES && place + bytes > STAGING_BYTES))
+        return ps_fail(err, PS_PROTOCOL,
+                       "a tensor of %" PRIu64 " bytes lies at byte %" PRIu64
+                       " of the shared memory, expected a multiple of 4, within the staging area or the heap",
+                       bytes, place);
+    const struct rings *rings = transport->state;
+    uint64_t end = place + MAX(bytes, 1);
+    return end <= STAGING_BYTES + rings->heap_mapped ? PS_OK : map_heap(transport, end - STAGING_BYTES, err);
+}
+
+void *rings_address(const struct transport *transport, uint64_t place)
+{
+    const struct rings *rings = transport->state;
+    return place < STAGING_BYTES ? (char *)rings->file->staging + place
+                                 : rings->heap_start + (place - STAGING_BYTES);
 }

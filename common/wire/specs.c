@@ -39,3 +39,13 @@ ps_status specs_from_wire(const Wire__Model *model, struct arena *arena, struct 
         status = spec_from_message(model->parameters[i], arena, &(*specs)[i], err);
     return status;
 }
+
+bool exchange_is_mirrored(const Wire__Exchange *exchange)
+{
+    const Wire__Tensors *push = exchange->push, *pull = exchange->pull;
+    return push && pull && push->n_counts && push->n_counts == pull->n_counts &&
+           push->names.len == pull->names.len &&
+           memcmp(push->names.data, pull->names.data, push->names.len) == 0 &&
+           memcmp(push->counts, pull->counts, push->n_counts * sizeof *push->counts) == 0 &&
+           memcmp(push->dtypes, pull->dtypes, push->n_counts * sizeof *push->dtypes) == 0;
+}

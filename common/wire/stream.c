@@ -67,10 +67,26 @@ static ps_status move(struct stream *stream, short events, const struct iovec *p
     return status;
 }
 
+bool stream_send_ahead(struct stream *stream, const void *data, size_t bytes)
+{
+    assert(!stream->part_count);
+    ssize_t sent = stream->transport.type->send(&stream->transport, &(struct iovec){(void *)data, bytes}, 1);
+    if (sent > 0) stream->sent_ahead += (size_t)sent;
+    return sent == (ssize_t)bytes;
+}
+
+bool stream_pass_over(struct stream *stream, size_t bytes)
+{
+    if (!stream->sent_ahead || stream_flush(stream, NULL) || stream->sent_ahead < bytes) return false;
+    stream->sent_ahead -= bytes;
+    return true;
+}
+
 ps_status stream_flush(struct stream *stream, ps_error *err)
 {
     struct cursor unsent = {stream->parts, stream->parts + stream->part_count, 0};
     stream->part_count = stream->out_end = 0;
+    if (stream->sent_ahead) stream->sent_ahead -= cursor_skip(&unsent, stream->sent_ahead);
     while (!cursor_is_done(&unsent)) {
         struct iovec parts[STREAM_PARTS];
         size_t sent;

@@ -6,7 +6,7 @@
 #include "common/wire/parts.h"
 #include "common/wire/transport.h"
 
-enum { STREAM_BUFFER_BYTES = 64 << 10, STREAM_PARTS = 64 };
+enum { STREAM_BUFFER_BYTES = 256 << 10, STREAM_PARTS = 64 };
 
 struct stream {
     struct transport transport;
@@ -21,6 +21,7 @@ struct stream {
     size_t in_start, in_end, out_end;
     struct part parts[STREAM_PARTS];
     size_t part_count;
+    uint64_t sent_ahead; /* of the bytes that will be written next */
 };
 
 /* Takes the transport, also on failure. */
@@ -49,4 +50,9 @@ size_t stream_room(const struct stream *stream);
 ps_status stream_write(struct stream *stream, const void *data, size_t bytes, bool *lent, ps_error *err);
 /* Writes a header and its control message, which may be NULL. */
 ps_status stream_write_frame(struct stream *stream, struct frame frame, const void *control, ps_error *err);
+/* With nothing unflushed: sends what it can of bytes that will be written later, without waiting, and those
+ * are then passed over. False if that was not all of them. */
+bool stream_send_ahead(struct stream *stream, const void *data, size_t bytes);
+/* If the next `bytes` have all been sent ahead, passes over them, and the caller does not write them. */
+bool stream_pass_over(struct stream *stream, size_t bytes);
 ps_status stream_flush(struct stream *stream, ps_error *err);

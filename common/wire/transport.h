@@ -25,15 +25,17 @@ struct transport {
     int fd; /* a socket; shutting it down ends the connection. -1 if there is none. */
     void *state;
 
+    /* Set by its owner while the peer is busy with megabytes of a pipeline, which is worth a longer spin. */
+    bool peer_is_working;
     /* What its waits have been like. */
     bool answers_soon, has_own_core;
-    int64_t crowded_until_ns;
+    int64_t usual_away_ns, crowded_until_ns;
 };
 
 /* A stretch of time in which no byte moved. Starts zeroed. */
 struct lull {
     int64_t since_ns;
-    unsigned spins;
+    unsigned spins, yields;
 };
 
 /* Call when nothing moved. True: try again at once, as sleeping would cost more than the likely wait. */
