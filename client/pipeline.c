@@ -8,7 +8,7 @@
 #include "common/wire/rings.h"
 #include "common/wire/wire.pb-c.h"
 
-enum { MAX_PARTS = 1024 };
+enum { MAX_PARTS = 256 };
 /* A small reply arrives whole in one read of this size, and little of a large one is copied twice. */
 #define READ_AHEAD_BYTES (16 * KIB)
 /* While replies are due, short sends take turns with reads, so that the server is not kept waiting to write.
@@ -224,7 +224,7 @@ static bool send_some(struct pipeline *pipeline)
     if (pipeline->sending->narrows) return send_narrowed(pipeline);
     struct iovec parts[MAX_PARTS];
     size_t count = cursor_gather(&pipeline->unsent, parts, MAX_PARTS);
-    for (struct call *call = pipeline->sending->next; call && !call->narrows && count < MAX_PARTS / 8;
+    for (struct call *call = pipeline->sending->next; call && !call->narrows && count < MAX_PARTS;
          call = call->next) {
         if (!call->laid_out && call_staging_bytes(call, &pipeline->session)) break;
         struct cursor whole = call_lay_out(call, &pipeline->session);

@@ -1,5 +1,6 @@
 #include "http/admin.h"
 
+#include <malloc.h>
 #include <stdio.h>
 
 #include "common/text.h"
@@ -44,6 +45,7 @@ static enum MHD_Result respond(struct MHD_Connection *connection, const struct r
     json_decref(answer);
     if (!text) return MHD_NO;
     size_t length = strlen(text);
+    if (length > MIB) malloc_trim(0); /* The tree was several times that. */
     text[length++] = '\n';
     struct MHD_Response *response = MHD_create_response_from_buffer(length, text, MHD_RESPMEM_MUST_FREE);
     if (!response) {

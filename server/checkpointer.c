@@ -1,6 +1,7 @@
 #include "server/checkpointer.h"
 
 #include <inttypes.h>
+#include <malloc.h>
 
 #include "common/log.h"
 #include "server/retention.h"
@@ -105,6 +106,7 @@ static ps_status write_changes(struct checkpointer *c, bool replaced, ps_error *
     struct checkpoint_job job = {.snapshot = &snapshot, .epochs = c->archive->epochs, .replaced = replaced};
     if (!status && (replaced || snapshot.change != c->base.change)) status = write_job(c, job, err);
     snapshot_free(&snapshot);
+    malloc_trim(0); /* of LMDB's copies and the manifest, which may not be needed again for minutes */
     return status;
 }
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -70,6 +71,7 @@ ps_status server_load(struct server *server, const struct backends *backends, st
     struct resumed resumed;
     ps_status status = resume_newest(server->archive, &server->source, workers, &resumed, err);
     if (status) return status;
+    malloc_trim(0); /* of the decoded manifests */
     log_start(server, &resumed);
     status = store_create(&server->source, resumed.model, server->archive->epochs, server->options.pin_budget,
                           &server->store, err);

@@ -61,7 +61,7 @@ void disk_close(struct disk *disk)
     disk->env = NULL;
 }
 
-static int open_env(struct disk *disk)
+static int open_env(struct disk *disk, unsigned flags)
 {
     char path[PATH_MAX + 32];
     snprintf(path, sizeof path, "%s/%s", disk->folder->path, disk->file_name);
@@ -69,7 +69,7 @@ static int open_env(struct disk *disk)
     if (rc) return rc;
     rc = mdb_env_set_mapsize(disk->env, round_up(2 * (file_bytes(disk) + MAP_HEADROOM_BYTES), MIB));
     /* MDB_NOLOCK: the folder's lock keeps other processes out. */
-    if (!rc) rc = mdb_env_open(disk->env, path, MDB_NOSUBDIR | MDB_NOLOCK, 0600);
+    if (!rc) rc = mdb_env_open(disk->env, path, MDB_NOSUBDIR | MDB_NOLOCK | flags, 0600);
     if (rc) disk_close(disk);
     return rc;
 }
@@ -86,7 +86,8 @@ static int begin(struct disk *disk, unsigned flags)
 {
     if (disk->txn) return 0;
     if (disk->env && map_is_short(disk)) disk_close(disk);
-    int rc = disk->env ? 0 : open_env(disk);
+    /* A writer reads only the first page of each segment that it deletes. */
+    int rc = disk->env ? 0 : open_env(disk, flags & MDB_RDONLY ? 0 : MDB_NORDAHEAD);
     if (!rc) rc = mdb_txn_begin(disk->env, NULL, flags, &disk->txn);
     if (!rc) rc = mdb_dbi_open(disk->txn, NULL, 0, &disk->dbi);
     if (rc) disk_close(disk);
@@ -107,7 +108,7 @@ uint64_t disk_room(struct disk *disk)
     MDB_stat pages;
     uint64_t room = free_bytes(disk), size = file_bytes(disk);
     bool known = !begin(disk, MDB_RDONLY) && !mdb_env_stat(disk->env, &pages);
-    disk_abort(disk);
+    disk_close(disk);
     if (!known) return room;
     uint64_t used = (pages.ms_branch_pages + pages.ms_leaf_pages + pages.ms_overflow_pages) * pages.ms_psize;
     return room + size - MIN(used, size);

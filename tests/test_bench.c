@@ -70,6 +70,9 @@ static void models_of_any_shape_come_out_right(void **state)
         LIST("--size=1MB", "--tensors=1001", "--calls=pipelined", "--wire_dtype=float16", "--transport=tcp"),
         0);
     bench(LIST("--size=9MB", "--tensors=3", "--calls=pipelined", "--allocated"), 0);
+    bench(LIST("--size=9000028", "--tensors=7", "--calls=pipelined", "--wire_dtype=bfloat16"), 0);
+    bench(LIST("--size=30000012", "--tensors=3", "--transport=tcp"), 0);
+    bench(LIST("--size=30000012", "--tensors=3", "--transport=tcp", "--wire_dtype=bfloat16"), 0);
     const char *output = bench(LIST("--size=6MiB", "--workloads=adam,checkpoint,save"), 0);
     assert_contains(output, "checkpoint-longest-call");
     assert_contains(output, "save-by-client");

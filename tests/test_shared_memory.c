@@ -249,6 +249,52 @@ static void a_gradient_is_not_overwritten_before_its_push_is_acknowledged(void *
     ps_close(client);
 }
 
+/* Sizes on each side of every threshold, in an order that makes the staging area wrap, fill and drain. */
+static void pipelined_requests_of_every_size_and_form_come_back_right(void **state)
+{
+    (void)state;
+    enum { REQUESTS = 60, LARGEST = STAGING_BYTES / 8 + 1 };
+    static const size_t counts[] = {1, 2047, 2049, 40001, 700001, STAGING_BYTES / 8 - 100000, LARGEST};
+    static const char *const names[] = {"a", "b", "c", "d", "e", "f", "g"};
+    struct fixture server = {0};
+    fixture_start(&server, NULL);
+    ps_optimizer sgd = ps_sgd(1);
+    ps_parameter parameters[COUNT_OF(counts)];
+    float *gradient = scratch_memory(LARGEST * sizeof(float)), pushes[COUNT_OF(counts)] = {0};
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        parameters[i] =
+            (ps_parameter){.name = names[i], .values = gradient, .count = counts[i], .optimizer = &sgd};
+    ps_client *client = fixture_connect(&server, NULL);
+    assert_ok(ps_init(client, parameters, COUNT_OF(counts), NULL, &err));
+    for (size_t i = 0; i < LARGEST; i++) gradient[i] = (float)(i % 101);
+    struct {
+        ps_request *request;
+        ps_tensor pulled;
+        float factor;
+    } calls[REQUESTS];
+    uint64_t seed = 7;
+    for (size_t i = 0; i < REQUESTS; i++) {
+        size_t pushed = random_next(&seed) % COUNT_OF(counts), form = random_next(&seed) % 6;
+        size_t pulled = form == 0 ? random_next(&seed) % COUNT_OF(counts) : pushed;
+        bool has_push = form != 1, has_pull = form != 2;
+        calls[i].pulled = (ps_tensor){names[pulled], scratch_memory(counts[pulled] * sizeof(float)),
+                                      has_pull ? counts[pulled] : 0, PS_FLOAT32};
+        pushes[pushed] += (float)has_push;
+        calls[i].factor = -pushes[pulled];
+        assert_ok(ps_start_push_pull(client,
+                                     &(ps_gradient){names[pushed], gradient, counts[pushed], PS_FLOAT32},
+                                     has_push, &calls[i].pulled, has_pull, NULL, &calls[i].request, &err));
+        if (i == REQUESTS / 2) fixture_stop(&server), fixture_start(&server, NULL);
+    }
+    for (size_t i = 0; i < REQUESTS; i++) {
+        assert_ok(ps_wait(calls[i].request, &err));
+        const float *weights = calls[i].pulled.values;
+        for (size_t at = 0; at < calls[i].pulled.count; at++)
+            if (weights[at] != calls[i].factor * gradient[at]) fail_msg("request %zu is wrong at %zu", i, at);
+    }
+    ps_close(client);
+}
+
 static void freed_buffers_give_their_memory_back(void **state)
 {
     (void)state;
@@ -332,6 +378,7 @@ static ps_status push_from(ps_client *client, uint64_t offset, ps_error *err)
                           .epoch = session->epoch,
                           .payload_bytes = sizeof offset};
     const void *control;
+    offset += STAGING_BYTES;
     session->greeting_deadline_ns = now_ns() + 60 * NS_PER_S;
     ps_status status = stream_write_frame(&session->stream, frame, &message, err);
     if (!status) status = stream_write(&session->stream, &offset, sizeof offset, &(bool){false}, err);
@@ -362,6 +409,7 @@ static void memory_that_could_fault_or_lies_outside_the_heap_is_refused(void **s
         {sealed, PS_PROTOCOL, 8, "ends at byte"},
         {sealed, PS_PROTOCOL, 2, "multiple of 4"},
         {sealed, PS_PROTOCOL, UINT64_MAX - 3, "lies at byte"},
+        {sealed, PS_PROTOCOL, UINT64_MAX - STAGING_BYTES - 3, "lies at byte"},
         {sealed, PS_OK, 4, ""},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
@@ -457,6 +505,7 @@ int main(void)
         TEST(a_client_in_another_container_stays_on_tcp),
         TEST(allocated_buffers_train_like_any_others),
         TEST(a_gradient_is_not_overwritten_before_its_push_is_acknowledged),
+        TEST(pipelined_requests_of_every_size_and_form_come_back_right),
         TEST(freed_buffers_give_their_memory_back),
         TEST(a_server_that_wakes_after_a_timeout_cannot_touch_reused_buffers),
         TEST(a_forked_child_gets_buffers_of_its_own),

@@ -83,30 +83,17 @@ ps_status own_server_post(const struct own_server *server, const char *path, con
     return strstr(answer, " 200 OK\r\n") ? PS_OK : ps_fail(err, PS_IO, "POST %s failed: %s", path, answer);
 }
 
-static FILE *open_in_proc(const struct own_server *server, const char *name, const char *mode)
+uint64_t own_server_memory(const struct own_server *server)
 {
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/%s", (int)server->pid, name);
-    return fopen(path, mode);
-}
-
-uint64_t own_server_peak_memory(const struct own_server *server)
-{
-    static const char field[] = "VmHWM:";
-    FILE *status = open_in_proc(server, "status", "re");
+    static const char field[] = "RssAnon:";
+    char line[256];
+    snprintf(line, sizeof line, "/proc/%d/status", (int)server->pid);
+    FILE *status = fopen(line, "re");
     uint64_t kib = 0;
-    for (char line[256]; status && fgets(line, sizeof line, status);)
+    while (status && fgets(line, sizeof line, status))
         if (strncmp(line, field, strlen(field)) == 0) kib = strtoull(line + strlen(field), NULL, 10);
     if (status) fclose(status);
     return kib * KIB;
-}
-
-uint64_t own_server_reset_peak_memory(const struct own_server *server)
-{
-    FILE *control = open_in_proc(server, "clear_refs", "we");
-    if (control) fputs("5", control);
-    if (control) fclose(control);
-    return own_server_peak_memory(server);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)

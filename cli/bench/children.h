@@ -24,7 +24,6 @@ ps_status own_server_start(const char *data_dir, struct own_server *server, ps_e
 void own_server_stop(struct own_server *server);
 /* Any answer but 200 is an error. */
 ps_status own_server_post(const struct own_server *server, const char *path, const char *body, ps_error *err);
-/* The most that it has had resident. The second lowers that to the present figure first. */
-uint64_t own_server_peak_memory(const struct own_server *server);
-uint64_t own_server_reset_peak_memory(const struct own_server *server);
+/* What it has resident, apart from files. */
+uint64_t own_server_memory(const struct own_server *server);
 void remove_folder(const char *path);

@@ -116,7 +116,8 @@ static ps_status checkpoint_under_load(struct rig *rig, struct result *results, 
     results[STALL].values[round] = to_seconds(longest_ns);
     results[LOST].values[round] =
         100 * (double)MAX(lost_ns, 0) / (double)MAX(took_ns, checkpoint_delay_ns(took_ns));
-    results[MEMORY].values[round] = (double)(own_server_peak_memory(&rig->server) - resident) / MIB;
+    /* The pool of blocks never shrinks, so it still has the most that was pinned. */
+    results[MEMORY].values[round] = ((double)own_server_memory(&rig->server) - (double)resident) / MIB;
     return status || !background.err.code ? status : (*err = background.err).code;
 }
 
@@ -124,7 +125,7 @@ static ps_status checkpoint_round(struct rig *rig, uint64_t bytes, const struct 
                                   struct result *results, size_t round, ps_error *err)
 {
     ps_status status = sweep(rig, &(int64_t){0}, err);
-    uint64_t resident = own_server_reset_peak_memory(&rig->server);
+    uint64_t resident = own_server_memory(&rig->server);
     int64_t start = now_ns();
     if (!status) status = ps_checkpoint(rig->client, err);
     results[IDLE].values[round] = to_seconds(now_ns() - start);

@@ -9,6 +9,7 @@
 #include "common/base.h"
 #include "common/optim/dtype.h"
 
+enum { SMALL_WRITE_BYTES = 32 << 10, PENDING_BYTES = 256 << 10 };
 enum { MAX_HEADER_BYTES = 100000000 }; /* Readers refuse more. */
 
 static ps_status file_status(const struct safetensors_writer *writer, int failure, ps_error *err)
@@ -60,15 +61,31 @@ static ps_status write_header(struct safetensors_writer *writer, ps_error *err)
     return file_status(writer, failure, err);
 }
 
-ps_status safetensors_write(struct safetensors_writer *writer, const void *data, size_t bytes, ps_error *err)
+static ps_status write_pending(struct safetensors_writer *writer, ps_error *err)
 {
     ps_status status = write_header(writer, err);
-    return status ? status : file_status(writer, atomic_file_write(&writer->file, data, bytes), err);
+    size_t bytes = writer->pending.count;
+    writer->pending.count = 0;
+    return status || !bytes
+               ? status
+               : file_status(writer, atomic_file_write(&writer->file, writer->pending.items, bytes), err);
+}
+
+ps_status safetensors_write(struct safetensors_writer *writer, const void *data, size_t bytes, ps_error *err)
+{
+    bool is_small = bytes < SMALL_WRITE_BYTES;
+    ps_status status = is_small && writer->pending.count < PENDING_BYTES ? PS_OK : write_pending(writer, err);
+    if (status || !bytes) return status;
+    if (!is_small) return file_status(writer, atomic_file_write(&writer->file, data, bytes), err);
+    if (!array_reserve(&writer->pending, bytes)) return ps_fail_memory(err, "a save");
+    memcpy(writer->pending.items + writer->pending.count, data, bytes);
+    writer->pending.count += bytes;
+    return PS_OK;
 }
 
 ps_status safetensors_publish(struct safetensors_writer *writer, ps_error *err)
 {
-    ps_status status = write_header(writer, err);
+    ps_status status = write_pending(writer, err);
     if (status) return status;
     assert(writer->file.written == writer->total_bytes);
     return file_status(writer, atomic_file_publish(&writer->file), err);
@@ -78,5 +95,6 @@ void safetensors_close(struct safetensors_writer *writer)
 {
     json_decref(writer->header);
     writer->header = NULL;
+    array_free(&writer->pending);
     atomic_file_close(&writer->file);
 }

@@ -1,6 +1,7 @@
 /* Writing model.safetensors, as a stream, so that no copy of the model is needed. */
 #pragma once
 
+#include "common/array.h"
 #include "common/files.h"
 #include "common/model/spec.h"
 
@@ -10,6 +11,7 @@ struct safetensors_writer {
     struct atomic_file file;
     const char *folder_name; /* for messages */
     json_t *header;
+    ARRAY(char) pending; /* small tensors, which are written together */
     uint64_t data_bytes, total_bytes;
 };
 
