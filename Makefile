@@ -32,7 +32,7 @@ SERVER_LIBS = $(shell $(PKG_CONFIG) --libs $(SERVER_PACKAGES)) -lm -pthread
 PACKAGE_CFLAGS = $(eval PACKAGE_CFLAGS := $(shell $(PKG_CONFIG) --cflags $(SERVER_PACKAGES)))$(PACKAGE_CFLAGS)
 
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
-WARNINGS := -Wall -Wextra -Werror -Wshadow -Wformat=2 -Wundef
+WARNINGS := -Wall -Wextra -Werror -Wshadow -Wformat=2 -Wundef -Wpointer-arith
 # No fused multiply-add: every instruction set and the GPU must give the same bits.
 MATH_FLAGS := -ffp-contract=off -fno-math-errno
 INCLUDES := -I. -Iinclude -isystem $(BUILD)/gen -D_GNU_SOURCE

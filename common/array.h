@@ -18,7 +18,7 @@ static inline bool array_grow(void *items, size_t *capacity, size_t needed, size
 {
     void *memory;
     memcpy(&memory, items, sizeof memory);
-    if (memory && needed <= *capacity) return true;
+    if (!needed || (memory && needed <= *capacity)) return true;
     size_t grown = needed > 2 * *capacity ? needed : 2 * *capacity + 1;
     memory = reallocarray(memory, grown, item_bytes);
     if (!memory) return false;

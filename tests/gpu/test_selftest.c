@@ -39,7 +39,7 @@ static void run_flawed(struct update u)
     static float elsewhere[BLOCK_FLOATS];
     if (flaw == DROPS_ODD_TAILS) u.count -= u.count % 2;
     if (flaw == RUNS_ONE_OVER) u.count++;
-    if (flaw == ROUNDS_GRADIENT_ADDRESSES) u.gradient -= (uintptr_t)u.gradient % 8 / sizeof(float);
+    if (flaw == ROUNDS_GRADIENT_ADDRESSES) u.gradient = (const char *)u.gradient - (uintptr_t)u.gradient % 8;
     if (flaw == READS_ITS_OUTPUT) u.from[0] = u.to[0];
     if (flaw == FORGETS_LAST_PLANE) u.to[MAX_PLANES - 1] = elsewhere;
     if (flaw == FUSES_MULTIPLY_ADD && u.coefficients.kernel == KERNEL_sgd)
