@@ -67,6 +67,10 @@ static ps_status set_flag(const struct flag *flag, const char *text, ps_error *e
     switch (flag->type) {
     case FLAG_TEXT:
         *(const char **)flag->value = text;
+        if (*text == '~')
+            return ps_fail(err, PS_INVALID,
+                           "--%s is '%.100s': the shell did not expand the ~, so write $HOME", flag->name,
+                           text);
         if (*text) return PS_OK;
         snprintf(expected, sizeof expected, "a value for %s", flag->placeholder);
         break;
@@ -132,6 +136,9 @@ static void print_help(const struct command_line *line)
 
 bool flags_parse(const struct command_line *line, int argc, char **argv, int *exit_code)
 {
+    /* A script with Windows line ends would otherwise name a new store. */
+    char *last_return = strrchr(argv[argc - 1], '\r');
+    if (last_return && !last_return[1]) *last_return = '\0';
     for (int at = 1; at < argc; at++) {
         if (find_word("--help|-help|-h", argv[at], strlen(argv[at])) < 0) continue;
         print_help(line);

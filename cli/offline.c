@@ -9,6 +9,10 @@
 static ps_status verify_all(struct archive *archive, ps_error *err)
 {
     size_t damaged = 0;
+    if (!archive->checkpoints.count)
+        return ps_fail(err, PS_NOT_FOUND,
+                       "store %.300s has no checkpoints: no trainer has declared a model in it",
+                       archive->folder.path);
     printf("%10s  %12s  %-20s  %s\n", "checkpoint", "step", "time", "state");
     for (size_t i = 0; i < archive->checkpoints.count; i++) {
         const struct checkpoint *checkpoint = &archive->checkpoints.items[i];

@@ -94,7 +94,7 @@ static bool parse(int argc, char **argv, struct settings *s, int *exit_code)
     const struct command_line line = {
         "pserver serve [FLAGS]",
         "Serves a model to trainers, and admin routes to curl. The same command resumes from the newest\n"
-        "checkpoint. SIGTERM or SIGINT takes a last one and stops.",
+        "checkpoint. SIGTERM, SIGINT or SIGHUP takes a last one and stops.",
         flags, NULL};
     if (!flags_parse(&line, argc, argv, exit_code)) return false;
     if (s->http_port == UNSET) s->http_port = s->port ? s->port - 1 : 0;
@@ -129,6 +129,9 @@ static ps_status open_port(const char *flag, const char *host, uint64_t number, 
     struct address wanted = {.port = (uint16_t)number};
     bool bracketed = *host == '[' && host[strlen(host) - 1] == ']';
     snprintf(wanted.host, sizeof wanted.host, "%.*s", (int)strlen(host) - 2 * bracketed, host + bracketed);
+    if (strchr(wanted.host, ':') && strchr(wanted.host, ':') == strrchr(wanted.host, ':'))
+        return ps_fail(err, PS_INVALID, "--%shost is '%.100s', expected no port: that goes in --%sport", flag,
+                       host, flag);
     ps_status status = tcp_listen(&wanted, !token->length, &port->fd, &port->address, err);
     if (status == PS_DENIED)
         return ps_fail(
@@ -138,6 +141,18 @@ static ps_status open_port(const char *flag, const char *host, uint64_t number, 
             flag, host);
     return status ? ps_fail(err, status, "%s. Give another --%sport or --%shost", err->text, flag, flag)
                   : PS_OK;
+}
+
+static ps_status open_ports(const struct settings *s, struct port *trainers, struct port *http, ps_error *err)
+{
+    if (s->port && s->port == s->http_port)
+        return ps_fail(err, PS_INVALID, "--port and --http_port are both %u, expected two ports",
+                       (unsigned)s->port);
+    ps_status status = open_port("", s->host, s->port, &s->server.token, trainers, err);
+    if (status) return status;
+    status = open_port("http_", s->http_host, s->http_port, &s->server.token, http, err);
+    if (status != PS_IN_USE || s->http_port + 1 != s->port) return status;
+    return ps_fail(err, status, "%s; by default the admin port is the one below --port", err->text);
 }
 
 /* Before any thread starts, so that all inherit it. A server started by nohup outlives its terminal. */
@@ -213,17 +228,22 @@ int command_serve(int argc, char **argv)
     tune_process();
     char default_dir[PATH_MAX];
     ps_error err;
-    const struct token *token = &settings.server.token;
     ps_status status = token_load(NULL, settings.token_file, &settings.server.token, &err);
     if (!status && !settings.data_dir) status = default_data_dir(settings.port, default_dir, &err);
     if (status) return exit_code_for(status, &err);
 
-    /* The store first: a second server is told about the folder, which matters more than the port. */
+    /* A second server is told about the folder, which matters more than the port. But a store is made only
+     * once the ports are ours. */
     struct archive archive;
     struct port trainers = {.fd = -1}, http = {.fd = -1};
-    status = archive_open(settings.data_dir ? settings.data_dir : default_dir, true, &archive, &err);
-    if (!status) status = open_port("", settings.host, settings.port, token, &trainers, &err);
-    if (!status) status = open_port("http_", settings.http_host, settings.http_port, token, &http, &err);
+    const char *data_dir = settings.data_dir ? settings.data_dir : default_dir;
+    status = archive_open(data_dir, false, &archive, &err);
+    bool is_new = status == PS_NOT_FOUND;
+    if (!status || is_new) status = open_ports(&settings, &trainers, &http, &err);
+    if (!status && is_new) {
+        archive_close(&archive);
+        status = archive_open(data_dir, true, &archive, &err);
+    }
     if (!status) status = run(&settings, &archive, &trainers, &http, &err);
     if (trainers.fd >= 0) close(trainers.fd);
     if (http.fd >= 0) close(http.fd);

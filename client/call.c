@@ -127,12 +127,14 @@ size_t call_staging_bytes(const struct call *call, const struct session *session
     for (size_t i = 0; i < call->sent.count + call->expected.count; i++) {
         struct part tensor =
             i < call->sent.count ? call->sent.items[i] : call->expected.items[i - call->sent.count];
-        if (heap_locate(&session->heap, tensor.data, tensor.bytes, &(uint64_t){0})) return 0;
+        if (!tensor.narrowed_to && heap_locate(&session->heap, tensor.data, tensor.bytes, &(uint64_t){0}))
+            return 0;
         if (i < call->sent.count || !call->mirrored) bytes += staged_bytes(tensor);
     }
     return bytes <= STAGING_BYTES / 2 ? bytes : 0;
 }
 
+/* An empty tensor at the very end would be taken to lie in the heap, so those get place 0. */
 static void stage(struct call *call, size_t sent_count, const struct session *session)
 {
     uint64_t place = call->staged.offset;
@@ -140,12 +142,12 @@ static void stage(struct call *call, size_t sent_count, const struct session *se
     for (const struct part *tensor = call->sent.items; tensor != call->sent.items + sent_count; tensor++) {
         cursor_drain(&(struct cursor){tensor, tensor + 1, 0},
                      rings_address(&session->stream.transport, place), tensor->bytes);
-        array_append(&call->places, place);
+        array_append(&call->places, tensor->bytes ? place : 0);
         place += staged_bytes(*tensor);
     }
     if (call->mirrored) place = call->staged.offset;
     for (size_t i = 0; i < call->expected.count; place += staged_bytes(call->expected.items[i++]))
-        array_append(&call->places, place);
+        array_append(&call->places, call->expected.items[i].bytes ? place : 0);
 }
 
 void call_unstage(struct call *call, const struct session *session)
@@ -184,9 +186,10 @@ static void lay_out(struct call *call, struct session *session)
     if (call->staged.bytes) stage(call, sent_count, session);
     call->names_heap = !call->staged.bytes && place_in_heap(call, sent_count, session);
     const uint64_t *places = call->staged.bytes || call->names_heap ? call->places.items : NULL;
-    frame.flags = (call->pushes && call->delivered ? FLAG_RESENT : 0) |
-                  (call->acknowledged ? FLAG_APPLIED : 0) | (places ? FLAG_SHARED : 0);
-    if (frame.epoch < session->rewound_epoch) frame.epoch = NO_EPOCH;
+    call->resent = call->pushes && call->delivered;
+    frame.flags = (call->resent ? FLAG_RESENT : 0) | (call->acknowledged ? FLAG_APPLIED : 0) |
+                  (places ? FLAG_SHARED : 0);
+    frame.epoch = history_epoch_to_send(&session->history, frame.epoch);
     frame.payload_bytes = places ? call->places.count * sizeof *places : 0;
 
     call->out.count = call->in.count = 0;

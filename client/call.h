@@ -29,7 +29,7 @@ struct call {
     bool mirrored; /* it pulls just what it pushes */
 
     /* How it travels on this connection. */
-    bool laid_out, names_heap;
+    bool laid_out, names_heap, resent;
     part_list out, in;
     ARRAY(uint64_t) places; /* for each tensor, its place in shared memory or NOT_SHARED */
     struct extent staged;   /* the part of the staging area that it has; none if there are no bytes */
@@ -39,7 +39,7 @@ struct call {
     bool pushes;
     bool delivered;    /* all of it has been sent at some time, so the push may have been applied */
     bool acknowledged; /* the push has been */
-    uint64_t sent_after_step;
+    uint64_t sent_after_step, reply_epoch;
 
     struct call *next;
     atomic_bool done;

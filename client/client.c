@@ -1,9 +1,7 @@
 #include "client/client.h"
 
-#include <errno.h>
 #include <signal.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "common/bounds.h"
 #include "common/waiter.h"
@@ -140,7 +138,7 @@ static void enqueue(ps_client *client, struct call *call)
     while (client->last_sequence - client->finished_sequence >= RETRY_WINDOW)
         await_sequence(client, client->last_sequence - RETRY_WINDOW + 1);
     call->frame.sequence = ++client->last_sequence;
-    call->frame.epoch = client->pipeline.session.epoch;
+    call->frame.epoch = client->pipeline.session.history.told_epoch;
     call_queue_append(&client->submitted, call);
     if (client->has_driver) wake_driver(client);
 }
@@ -160,8 +158,10 @@ ps_status client_start(ps_client *client, struct call *call, ps_error *err)
     return status;
 }
 
-static ps_status result_of(const struct call *call, ps_error *err)
+static ps_status result_of(ps_client *client, const struct call *call, ps_error *err)
 {
+    if (call->error.code == PS_ROLLED_BACK)
+        history_tell(&client->pipeline.session.history, call->reply_epoch);
     if (call->error.code && err) *err = call->error;
     return call->error.code;
 }
@@ -173,7 +173,7 @@ ps_status client_wait(ps_client *client, struct call *call, ps_error *err)
         await_sequence(client, call->frame.sequence);
         pthread_mutex_unlock(&client->lock);
     }
-    return result_of(call, err);
+    return result_of(client, call, err);
 }
 
 ps_status client_run(ps_client *client, struct call *call, ps_error *err)
@@ -182,7 +182,7 @@ ps_status client_run(ps_client *client, struct call *call, ps_error *err)
     enqueue(client, call);
     await_sequence(client, call->frame.sequence);
     pthread_mutex_unlock(&client->lock);
-    return result_of(call, err);
+    return result_of(client, call, err);
 }
 
 ps_request *client_take_request(ps_client *client)
@@ -210,62 +210,6 @@ void client_return_request(ps_request *request)
     pthread_mutex_unlock(&client->lock);
 }
 
-static ps_status prepare_for_process(ps_client *client, ps_error *err)
-{
-    pthread_mutex_init(&client->lock, NULL);
-    pthread_cond_init(&client->changed, NULL);
-    pthread_cond_init(&client->work_arrived, NULL);
-    client->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return client->wake_fd >= 0 ? PS_OK
-                                : ps_fail(err, PS_IO, "cannot create an eventfd: %s", strerror(errno));
-}
-
-/* The parent's threads are gone, and its connection and requests are its own. */
-static ps_status leave_parent(ps_client *client, ps_error *err)
-{
-    for (ps_request *request = LIST_FIRST(&client->requests); request; request = LIST_NEXT(request, link)) {
-        error_set(&request->call.error, PS_INVALID,
-                  "this request was started before fork(), and belongs to the parent");
-        request->call.done = true;
-    }
-    struct pipeline *pipeline = &client->pipeline;
-    *pipeline = (struct pipeline){.session = pipeline->session};
-    client->submitted = (struct call_queue){0};
-    client->finished_sequence = client->last_sequence;
-    client->has_driver = client->driver_sleeps = client->has_helper = client->helper_parked = false;
-    client->waiting_callers = 0;
-    if (client->wake_fd >= 0) close(client->wake_fd);
-    ps_status status = prepare_for_process(client, err);
-    return status ? status : session_renew(&pipeline->session, err);
-}
-
-ps_status client_enter(ps_client *client, const char *function, ps_error *err)
-{
-    if (!client)
-        return ps_fail(err, PS_INVALID, "%s: the client is NULL, expected one from ps_connect", function);
-    for (pid_t self = getpid(), owner; (owner = client->owner) != self;) {
-        if (!owner || !atomic_compare_exchange_strong(&client->owner, &owner, 0)) continue;
-        ps_status status = leave_parent(client, err);
-        client->owner = status ? owner : self;
-        return status;
-    }
-    return PS_OK;
-}
-
-ps_status client_create(const char *address, const ps_options *options, ps_client **out, ps_error *err)
-{
-    ps_client *client = calloc(1, sizeof *client);
-    if (!client) return ps_fail_memory(err, "a client");
-    client->owner = getpid();
-    ps_status status = session_init(&client->pipeline.session, address, options, err);
-    if (!status) status = prepare_for_process(client, err);
-    if (status)
-        free(client);
-    else
-        *out = client;
-    return status;
-}
-
 static void free_requests(ps_request *request)
 {
     while (request) {
@@ -277,50 +221,18 @@ static void free_requests(ps_request *request)
     }
 }
 
-void ps_close(ps_client *client)
+void client_drain(ps_client *client)
 {
-    if (!client) return;
-    client_enter(client, __func__, NULL);
     pthread_mutex_lock(&client->lock);
     await_sequence(client, client->last_sequence);
     client->closing = true;
     pthread_cond_signal(&client->work_arrived);
     pthread_mutex_unlock(&client->lock);
     if (client->has_helper) pthread_join(client->helper, NULL);
+}
+
+void client_free_requests(ps_client *client)
+{
     free_requests(LIST_FIRST(&client->requests));
     free_requests(LIST_FIRST(&client->spare_requests));
-    session_free(&client->pipeline.session);
-    if (client->wake_fd >= 0) close(client->wake_fd);
-    free(client);
-}
-
-uint64_t ps_step(ps_client *client)
-{
-    return client ? client->pipeline.session.step : 0;
-}
-
-uint64_t ps_lost_pushes(ps_client *client)
-{
-    return client_enter(client, __func__, NULL) ? 0 : client->pipeline.session.lost_pushes;
-}
-
-const char *ps_transport(ps_client *client)
-{
-    return client ? client->pipeline.session.transport_name : "none";
-}
-
-ps_status ps_allocate(ps_client *client, size_t bytes, void **out, ps_error *err)
-{
-    if (!out) return ps_fail(err, PS_INVALID, "ps_allocate: `out` is NULL");
-    *out = NULL;
-    ps_status status = client_enter(client, __func__, err);
-    return status ? status : heap_allocate(&client->pipeline.session.heap, bytes, out, err);
-}
-
-ps_status ps_free(ps_client *client, void *memory, ps_error *err)
-{
-    ps_status status = client_enter(client, __func__, err);
-    if (status || !memory || heap_release(&client->pipeline.session.heap, memory)) return status;
-    return ps_fail(err, PS_INVALID, "ps_free: got %p, expected memory from this client's ps_allocate",
-                   memory);
 }

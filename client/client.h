@@ -15,9 +15,10 @@ struct ps_request {
 };
 
 struct ps_client {
-    struct pipeline pipeline; /* belongs to the driver */
-    _Atomic pid_t owner;      /* the process that this handle belongs to; 0 while it changes */
-    int wake_fd;              /* ends the driver's sleep */
+    struct pipeline pipeline;   /* belongs to the driver */
+    atomic_bool needs_identity; /* it was inherited by a forked child, which has not used it yet */
+    LIST_ENTRY(ps_client) link;
+    int wake_fd; /* ends the driver's sleep */
 
     pthread_mutex_t lock;
     pthread_cond_t changed, work_arrived;
@@ -33,10 +34,6 @@ struct ps_client {
     bool has_helper, helper_parked, closing;
 };
 
-/* It connects when its first call needs it to. */
-ps_status client_create(const char *address, const ps_options *options, ps_client **out, ps_error *err);
-/* Each public call begins with this. */
-ps_status client_enter(ps_client *client, const char *function, ps_error *err);
 /* Queues the call, which goes on without client_wait. */
 ps_status client_start(ps_client *client, struct call *call, ps_error *err);
 /* Returns the call's result. */
@@ -49,3 +46,7 @@ void client_nudge(ps_client *client);
 /* NULL if memory ran out. */
 ps_request *client_take_request(ps_client *client);
 void client_return_request(ps_request *request);
+
+/* For closing: waits for every call, and ends the library's thread. */
+void client_drain(ps_client *client);
+void client_free_requests(ps_client *client);

@@ -1,6 +1,6 @@
 #include "client/control.h"
 
-#include "client/client.h"
+#include "client/handle.h"
 #include "common/wire/specs.h"
 
 static ps_status run_once(ps_client *client, struct call *call, const void *control, ps_error *err)
@@ -15,7 +15,7 @@ static ps_status take_step(struct call *call, struct session *session, const str
                            void *message, ps_error *err)
 {
     (void)call, (void)frame, (void)err;
-    session->step = ((const Wire__Receipt *)message)->step;
+    history_note_step(&session->history, ((const Wire__Receipt *)message)->step);
     return PS_OK;
 }
 
@@ -34,7 +34,7 @@ ps_status client_connect(const char *address, const ps_options *options, const s
     if (!address || !out)
         return ps_fail(err, PS_INVALID, "ps_connect: `%s` is NULL", address ? "out" : "address");
     ps_client *client;
-    ps_status status = client_create(address, options, &client, err);
+    ps_status status = handle_create(address, options, &client, err);
     if (status) return status;
     client->pipeline.session.uses_scratch = scratch != NULL;
     if (scratch) client->pipeline.session.scratch = *scratch;
@@ -53,7 +53,7 @@ ps_status ps_connect(const char *address, const ps_options *options, ps_client *
 
 ps_status ps_checkpoint(ps_client *client, ps_error *err)
 {
-    ps_status status = client_enter(client, __func__, err);
+    ps_status status = handle_enter(client, __func__, err);
     return status ? status : ask_for_receipt(client, FRAME_CHECKPOINT, "checkpoint", err);
 }
 
@@ -65,11 +65,10 @@ struct declaration {
 static ps_status take_declared(struct call *call, struct session *session, const struct frame *frame,
                                void *message, ps_error *err)
 {
-    (void)err;
+    (void)frame, (void)err;
     struct declaration *declaration = (struct declaration *)call;
     declaration->answer = *(const Wire__Declared *)message;
-    session->step = declaration->answer.step;
-    if (!declaration->answer.needs_values) session_adopt_epoch(session, frame->epoch);
+    history_note_step(&session->history, declaration->answer.step);
     return PS_OK;
 }
 
@@ -107,6 +106,10 @@ static ps_status declare(ps_client *client, const ps_parameter *parameters, cons
     else
         status = run_once(client, &declaration.call, model, err);
     *answer = declaration.answer;
+    /* A caller that rewinds may only be changing its rate, and must still hear of what it has to redo. */
+    struct history *history = &client->pipeline.session.history;
+    if (!status && !answer->needs_values && !history->rewinds)
+        history_tell(history, declaration.call.reply_epoch);
     return status;
 }
 
@@ -114,7 +117,7 @@ static ps_status declare(ps_client *client, const ps_parameter *parameters, cons
 ps_status ps_init(ps_client *client, const ps_parameter *parameters, size_t count, ps_init_result *result,
                   ps_error *err)
 {
-    ps_status status = client_enter(client, __func__, err);
+    ps_status status = handle_enter(client, __func__, err);
     if (!status) status = specs_check_count(count, err);
     if (status) return status;
     if (!parameters)
@@ -148,7 +151,7 @@ static ps_status take_blob(struct call *call, struct session *session, const str
     (void)frame, (void)err;
     struct blob_fetch *fetch = (struct blob_fetch *)call;
     const Wire__Blob *blob = message;
-    session->step = blob->step;
+    history_note_step(&session->history, blob->step);
     fetch->bytes = blob->data.len;
     if (fetch->bytes && fetch->bytes <= fetch->capacity) memcpy(fetch->blob, blob->data.data, fetch->bytes);
     return PS_OK;
@@ -157,7 +160,7 @@ static ps_status take_blob(struct call *call, struct session *session, const str
 ps_status ps_read_blob(ps_client *client, void *blob, size_t capacity, size_t *bytes, ps_error *err)
 {
     static const struct call_type type = {FRAME_FETCH_BLOB, &wire__blob__descriptor, take_blob, NULL};
-    ps_status status = client_enter(client, __func__, err);
+    ps_status status = handle_enter(client, __func__, err);
     if (status) return status;
     if (!bytes || (!blob && capacity))
         return ps_fail(err, PS_INVALID, "ps_read_blob: `%s` is NULL", bytes ? "blob" : "bytes");

@@ -1,7 +1,7 @@
 /* Pushes and pulls. */
 #include <float.h>
 
-#include "client/client.h"
+#include "client/handle.h"
 #include "common/bounds.h"
 #include "common/model/spec.h"
 #include "common/optim/dtype.h"
@@ -12,11 +12,9 @@ static ps_status take_receipt(struct call *call, struct session *session, const 
 {
     (void)frame, (void)err;
     const Wire__Receipt *receipt = message;
-    atomic_store_explicit(&session->step, receipt->step, memory_order_relaxed);
-    if (!call->pushes || call->acknowledged) return PS_OK;
-    call->acknowledged = true;
-    session->pushes_applied = receipt->pushes_applied;
-    session->last_push_step = receipt->step;
+    history_note_step(&session->history, receipt->step);
+    if (call->pushes && !call->acknowledged) history_note_applied(&session->history, receipt, call->resent);
+    call->acknowledged = call->pushes;
     return PS_OK;
 }
 
@@ -89,15 +87,17 @@ static ps_status add_options(const ps_push_options *options, Wire__Exchange *mes
         return ps_fail(err, PS_INVALID,
                        "push: the options have size %zu, expected %zu: start them from PS_PUSH_OPTIONS_INIT",
                        options->size, sizeof *options);
-    if (options->scale != 0 && !(options->scale >= FLT_MIN && options->scale <= FLT_MAX))
-        return ps_fail(err, PS_INVALID, "push: the scale is %g, expected a positive, finite float",
-                       options->scale);
+    if (!(options->scale >= FLT_MIN && options->scale <= FLT_MAX))
+        return ps_fail(
+            err, PS_INVALID,
+            "push: the scale is %g, expected a positive, finite float; PS_PUSH_OPTIONS_INIT gives 1",
+            options->scale);
     if (options->blob_bytes > PS_MAX_BLOB_BYTES)
         return ps_fail(err, PS_TOO_LARGE, "push: the blob has %zu bytes, expected at most %d",
                        options->blob_bytes, PS_MAX_BLOB_BYTES);
     if (!options->blob && options->blob_bytes)
         return ps_fail(err, PS_INVALID, "push: the blob is NULL, expected %zu bytes", options->blob_bytes);
-    message->has_scale = options->scale != 0;
+    message->has_scale = options->scale != 1;
     message->scale = (float)options->scale;
     message->has_samples = options->samples != 0;
     message->samples = options->samples;
@@ -136,7 +136,7 @@ static ps_status build(ps_request *request, const struct exchange *exchange, ps_
 static ps_status submit(ps_client *client, const struct exchange *exchange, ps_request **started,
                         ps_error *err)
 {
-    ps_status status = client_enter(client, exchange->action, err);
+    ps_status status = handle_enter(client, exchange->action, err);
     if (status) return status;
     ps_request *request = client_take_request(client);
     if (!request) return ps_fail_memory(err, "a request");
@@ -205,7 +205,7 @@ ps_status ps_wait(ps_request *request, ps_error *err)
 {
     if (!request)
         return ps_fail(err, PS_INVALID, "ps_wait: the request is NULL, expected one that was started");
-    ps_status status = client_enter(request->client, __func__, err);
+    ps_status status = handle_enter(request->client, __func__, err);
     if (!status) status = client_wait(request->client, &request->call, err);
     client_return_request(request);
     return status;
@@ -213,7 +213,7 @@ ps_status ps_wait(ps_request *request, ps_error *err)
 
 bool ps_test(ps_request *request)
 {
-    if (!request || client_enter(request->client, __func__, NULL)) return true;
+    if (!request || handle_enter(request->client, __func__, NULL)) return true;
     if (!request->call.done) client_nudge(request->client);
     return request->call.done;
 }

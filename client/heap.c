@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/base.h"
@@ -29,10 +30,13 @@ void heap_close(struct heap *heap)
     array_free(&heap->extents);
 }
 
-/* Address space for all of the machine's memory. Where no file can be had, it is ordinary memory. */
+/* Address space for all of the machine's memory, or a share of what `ulimit -v` allows. Where no file can be
+ * had, it is ordinary memory. */
 static ps_status reserve(struct heap *heap, ps_error *err)
 {
-    size_t bytes = round_up(memory_limit(), page_bytes());
+    struct rlimit space = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_AS, &space);
+    size_t bytes = round_up(MIN(memory_limit(), space.rlim_cur / 4), page_bytes());
     int fd = shared_file_create("pserver-heap", bytes);
     char *start = mmap(NULL, bytes, READ_WRITE, fd >= 0 ? MAP_SHARED | MAP_NORESERVE : PRIVATE_ZEROS, fd, 0);
     if (start == MAP_FAILED) {

@@ -61,8 +61,33 @@ static struct handle *look_up(paddle_pserver_client number, bool remove, const c
     return handle;
 }
 
+static void lock_table(void)
+{
+    pthread_mutex_lock(&table_lock);
+}
+
+static void unlock_table(void)
+{
+    pthread_mutex_unlock(&table_lock);
+}
+
+/* A thread that held a handle's lock, perhaps while it waited for the server, is not in the child. */
+static void unlock_in_child(void)
+{
+    for (size_t i = 0; i < table.count; i++)
+        if (table.items[i]) pthread_mutex_init(&table.items[i]->lock, NULL);
+    unlock_table();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_table, unlock_table, unlock_in_child);
+}
+
 static paddle_pserver_client add_handle(const char *address, bool selected, bool failed)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     struct handle *handle = malloc(sizeof *handle);
     char *copy = strdup(address ? address : "");
     paddle_pserver_client number = PSERVER_ERROR;

@@ -17,7 +17,7 @@ enum { MAX_PARTS = 256 };
 #define STAGED_AHEAD_BYTES (8 * MIB)
 #define FIRST_BACKOFF_NS (5 * NS_PER_MS)
 #define LONGEST_BACKOFF_NS (250 * NS_PER_MS)
-/* How often a call may lose a connection that had lasted, and still get a whole deadline afresh. */
+/* How often a call may lose a connection and still get a whole deadline afresh. */
 #define FRESH_DEADLINES 8
 
 void call_queue_append(struct call_queue *queue, struct call *call)
@@ -58,10 +58,16 @@ static void expect_header(struct pipeline *pipeline)
     expect(pipeline, AWAITING_HEADER, &pipeline->reply, sizeof pipeline->reply);
 }
 
+static void restart_clocks(struct pipeline *pipeline)
+{
+    pipeline->lull = (struct lull){0};
+    pipeline->stalled_since_ns = 0;
+}
+
 void pipeline_add(struct pipeline *pipeline, struct call *call)
 {
-    if (!pipeline->in_flight.first) pipeline->lull = (struct lull){0};
-    call->sent_after_step = pipeline->session.step;
+    if (!pipeline->in_flight.first) restart_clocks(pipeline);
+    call->sent_after_step = pipeline->session.history.step;
     call_queue_append(&pipeline->in_flight, call);
     if (!pipeline->sending) start_sending(pipeline, call);
 }
@@ -71,9 +77,10 @@ void pipeline_add(struct pipeline *pipeline, struct call *call)
 static void hang_up(struct pipeline *pipeline)
 {
     struct session *session = &pipeline->session;
-    bool at_risk = false;
+    bool at_risk = false, delivered = true;
     for (struct call *call = pipeline->in_flight.first; call; call = call->next) {
-        at_risk |= call->laid_out && call->names_heap;
+        delivered &= call != pipeline->sending;
+        at_risk |= delivered && call->laid_out && call->names_heap;
         call->laid_out = false;
         call->staged.bytes = 0;
     }
@@ -90,15 +97,22 @@ static void hang_up(struct pipeline *pipeline)
 /* The rest of a call that ends before it has been sent cannot be sent, so the connection ends too. */
 static void finish_oldest(struct pipeline *pipeline)
 {
-    struct call *call = call_queue_take(&pipeline->in_flight);
-    if (pipeline->sending == call) {
+    if (pipeline->sending == pipeline->in_flight.first) {
         hang_up(pipeline);
         start_sending(pipeline, NULL);
     }
-    call_queue_append(&pipeline->finished, call);
+    call_queue_append(&pipeline->finished, call_queue_take(&pipeline->in_flight));
     pipeline->outage_since_ns = pipeline->next_attempt_ns = pipeline->backoff_ns = pipeline->breaks = 0;
     pipeline->waiting_for[0] = '\0';
     expect_header(pipeline);
+}
+
+static const char *outcome_of(const struct call *call)
+{
+    if (!call->pushes) return "";
+    if (call->acknowledged) return "; the push was applied";
+    return call->delivered ? "; the outcome is unknown: the push may have been applied"
+                           : "; the push was not applied";
 }
 
 void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
@@ -106,12 +120,8 @@ void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
     ps_error kept = *cause;
     hang_up(pipeline);
     for (struct call *call; (call = pipeline->in_flight.first);) {
-        const char *outcome = !call->pushes        ? ""
-                              : call->acknowledged ? "; the push was applied"
-                              : call->delivered ? "; the outcome is unknown: the push may have been applied"
-                                                : "; the push was not applied";
         error_set(&call->error, kept.code, "%s: server %s: %.300s%s", call->action, pipeline->session.name,
-                  kept.text, outcome);
+                  kept.text, outcome_of(call));
         finish_oldest(pipeline);
     }
     start_sending(pipeline, NULL);
@@ -119,10 +129,8 @@ void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
 
 static void note_break(struct pipeline *pipeline, int failure)
 {
-    int64_t now = now_ns();
-    bool had_lasted =
-        now - pipeline->connected_ns > timeout_ns(pipeline) && pipeline->breaks++ < FRESH_DEADLINES;
-    if (!pipeline->outage_since_ns || had_lasted) pipeline->outage_since_ns = now;
+    if (!pipeline->outage_since_ns || pipeline->breaks++ < FRESH_DEADLINES)
+        pipeline->outage_since_ns = now_ns();
     error_set(&pipeline->outage_cause, PS_UNAVAILABLE, "the connection broke: %s", strerror(failure));
     hang_up(pipeline);
 }
@@ -145,9 +153,8 @@ static void reconnect(struct pipeline *pipeline)
         pipeline_fail(pipeline, &cause);
     } else {
         for (struct call *call = pipeline->in_flight.first; call; call = call->next)
-            call->sent_after_step = MIN(call->sent_after_step, session->step);
-        pipeline->connected_ns = now_ns();
-        pipeline->lull = (struct lull){0};
+            call->sent_after_step = MIN(call->sent_after_step, session->history.step);
+        restart_clocks(pipeline);
         start_sending(pipeline, pipeline->in_flight.first);
         expect_header(pipeline);
     }
@@ -275,9 +282,14 @@ static ps_status take_control(struct pipeline *pipeline, ps_error *err)
     struct call *call = pipeline->in_flight.first;
     const struct frame *reply = &pipeline->reply;
     const void *control = pipeline->destination.data;
+    history_note_reply(&session->history, reply->epoch);
+    call->reply_epoch = reply->epoch;
     if (reply->kind == FRAME_ERROR) {
         ps_status refusal = frame_decode_error(reply, control, &session->arena, &call->error);
-        if (refusal == PS_ROLLED_BACK) session_adopt_epoch(session, reply->epoch);
+        /* The server speaks only of this sending. What it says of an old epoch or record covers the others.
+         */
+        if (call->acknowledged || (call->resent && (refusal == PS_DEVICE || refusal == PS_NO_MEMORY)))
+            error_set(&call->error, refusal, "%.400s%s", call->error.text, outcome_of(call));
         finish_oldest(pipeline);
         return PS_OK;
     }
@@ -365,8 +377,11 @@ bool pipeline_pump(struct pipeline *pipeline)
 {
     struct session *session = &pipeline->session;
     if (!pipeline->in_flight.first || !session_is_connected(session)) return false;
-    bool moved = pipeline->sending && send_some(pipeline);
-    if (session_is_connected(session)) moved |= receive_some(pipeline);
+    bool sends_oldest = pipeline->sending == pipeline->in_flight.first;
+    bool sent = pipeline->sending && send_some(pipeline);
+    bool received = session_is_connected(session) && receive_some(pipeline), moved = sent || received;
+    /* A later call going into a buffer says nothing of the server. */
+    if (received || (sent && sends_oldest)) pipeline->stalled_since_ns = 0;
     if (moved) transport_end_lull(&session->stream.transport, &pipeline->lull);
     return moved;
 }
@@ -404,7 +419,8 @@ void pipeline_wait(struct pipeline *pipeline, int wake_fd)
         wait_out_outage(pipeline, wake_fd);
         return;
     }
-    int64_t left = pipeline->lull.since_ns + timeout_ns(pipeline) - now_ns();
+    if (!pipeline->stalled_since_ns) pipeline->stalled_since_ns = now_ns();
+    int64_t left = pipeline->stalled_since_ns + timeout_ns(pipeline) - now_ns();
     if (left > 0) {
         struct transport *transport = &pipeline->session.stream.transport;
         transport->type->sleep(transport, pipeline->unsent.part ? POLLIN | POLLOUT : POLLIN, wake_fd, left);
@@ -415,4 +431,10 @@ void pipeline_wait(struct pipeline *pipeline, int wake_fd)
               to_seconds(timeout_ns(pipeline)),
               pipeline->waiting_for[0] ? pipeline->waiting_for : "its answer");
     pipeline_fail(pipeline, &err);
+}
+
+void pipeline_forget_calls(struct pipeline *pipeline)
+{
+    size_t kept = offsetof(struct pipeline, in_flight);
+    memset((char *)pipeline + kept, 0, sizeof *pipeline - kept);
 }

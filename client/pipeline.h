@@ -31,8 +31,9 @@ struct pipeline {
     char waiting_for[128]; /* as the server last said */
 
     struct lull lull;
+    int64_t stalled_since_ns; /* 0 while the oldest call is getting further */
     /* Since the oldest call's connection first broke; 0 if it has not. */
-    int64_t outage_since_ns, next_attempt_ns, backoff_ns, connected_ns;
+    int64_t outage_since_ns, next_attempt_ns, backoff_ns;
     unsigned breaks;
     ps_error outage_cause;
 };
@@ -45,5 +46,7 @@ bool pipeline_spin(struct pipeline *pipeline);
 /* Otherwise: sleeps or reconnects, or fails the calls if their deadline has passed. It returns early when
  * `wake_fd` is readable. */
 void pipeline_wait(struct pipeline *pipeline, int wake_fd);
+/* Back to how it began, but for its session. */
+void pipeline_forget_calls(struct pipeline *pipeline);
 /* Finishes every call with this error, and drops the connection. */
 void pipeline_fail(struct pipeline *pipeline, const ps_error *cause);

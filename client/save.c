@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "client/client.h"
+#include "client/handle.h"
 #include "common/model/safetensors.h"
 #include "common/wire/specs.h"
 
@@ -49,7 +49,7 @@ static ps_status begin_file(struct call *call, struct session *session, const st
     (void)frame;
     struct save *save = (struct save *)call;
     const Wire__Model *model = message;
-    session->step = model->step;
+    history_note_step(&session->history, model->step);
     safetensors_close(&save->writer);
     save->count = model->n_parameters;
     save->next = save->next_done = call->reply_bytes = 0;
@@ -72,7 +72,7 @@ static ps_status write_run(struct call *call, ps_error *err)
 ps_status ps_save_model(ps_client *client, const char *folder, ps_error *err)
 {
     static const struct call_type type = {FRAME_FETCH_MODEL, &wire__model__descriptor, begin_file, write_run};
-    ps_status status = client_enter(client, __func__, err);
+    ps_status status = handle_enter(client, __func__, err);
     if (status) return status;
     if (!folder || !*folder)
         return ps_fail(err, PS_INVALID, "save: the folder is %s, expected a path", folder ? "empty" : "NULL");

@@ -3,82 +3,31 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "common/bounds.h"
+#include "client/options.h"
 #include "common/log.h"
-#include "common/optim/dtype.h"
-#include "common/text.h"
 #include "common/wire/rings.h"
 #include "common/wire/shared_file.h"
 #include "common/wire/socket.h"
 #include "common/wire/wire.pb-c.h"
 
-enum { DEFAULT_TIMEOUT_MS = 30000, DEFAULT_WAIT_TIMEOUT_MS = 300000 };
-
-static ps_status settle_deadlines(ps_options *options, ps_error *err)
-{
-    const char *text = getenv("PSERVER_TIMEOUT");
-    double seconds;
-    if (!options->timeout_ms && text && *text) {
-        if (!text_to_number(text, &seconds) || seconds < 0.001 || seconds > 4e6)
-            return ps_fail(err, PS_INVALID,
-                           "PSERVER_TIMEOUT is '%.50s', expected seconds from 0.001 to 4000000", text);
-        options->timeout_ms = (uint32_t)(seconds * 1000);
-    }
-    if (!options->wait_timeout_ms)
-        options->wait_timeout_ms = options->timeout_ms ? options->timeout_ms : DEFAULT_WAIT_TIMEOUT_MS;
-    if (!options->timeout_ms) options->timeout_ms = DEFAULT_TIMEOUT_MS;
-    return PS_OK;
-}
-
-static ps_status settle_transport(ps_options *options, ps_error *err)
-{
-    if (!dtype_is_trained(options->wire_dtype))
-        return ps_fail(err, PS_INVALID, "wire_dtype is %d, expected PS_FLOAT32, PS_BFLOAT16 or PS_FLOAT16",
-                       (int)options->wire_dtype);
-    const char *given = getenv("PSERVER_TRANSPORT");
-    size_t length = given ? strlen(given) : 0;
-    const char *word = text_trim(given, &length);
-    bool tcp = length == 3 && strncasecmp(word, "tcp", length) == 0;
-    options->tcp_only |= tcp;
-    if (tcp || !length || (length == 4 && strncasecmp(word, "auto", length) == 0)) return PS_OK;
-    return ps_fail(err, PS_INVALID,
-                   "PSERVER_TRANSPORT is '%.50s', expected tcp, or auto for shared memory where it works",
-                   given);
-}
-
 ps_status session_init(struct session *session, const char *address, const ps_options *options, ps_error *err)
 {
     *session = (struct session){.stream.transport.fd = -1};
     heap_init(&session->heap);
-    if (options && options->size != sizeof *options)
-        return ps_fail(err, PS_INVALID,
-                       "the options have size %zu, expected %zu: start them from PS_OPTIONS_INIT",
-                       options->size, sizeof *options);
-    if (options) session->options = *options;
-    ps_options *settled = &session->options;
-    if (settled->trainer_id >= MAX_TRAINERS)
-        return ps_fail(err, PS_INVALID, "trainer_id is %u, expected one below %d", settled->trainer_id,
-                       MAX_TRAINERS);
-    ps_status status = address_parse(address, DEFAULT_PORT, &session->address, err);
+    ps_status status = options_settle(options, &session->options, &session->token, err);
+    if (!status) status = address_parse(address, DEFAULT_PORT, &session->address, err);
     if (!status) address_text(&session->address, session->name);
-    if (!status) status = settle_deadlines(settled, err);
-    if (!status) status = settle_transport(settled, err);
-    if (!status) status = token_load(settled->token, settled->token_file, &session->token, err);
-    settled->token = settled->token_file = NULL;
-    return status ? status : id_random(&session->handle, err);
+    session->history.rewinds = session->options.rewinds;
+    return status;
 }
 
-ps_status session_renew(struct session *session, ps_error *err)
+ps_status session_take_identity(struct session *session, ps_error *err)
 {
-    session_disconnect(session);
-    session->arena = (struct arena){0}; /* Another thread may have been changing it at the fork. */
-    pthread_mutex_init(&session->heap.lock, NULL);
     heap_make_private(&session->heap);
-    session->pushes_applied = 0;
-    session->lost_pushes = 0;
+    session->history.pushes_applied = 0;
+    session->history.lost_pushes = 0;
     return id_random(&session->handle, err);
 }
 
@@ -106,12 +55,6 @@ void session_log(const struct session *session, const char *format, ...)
         session->options.log(session->options.log_context, line);
     else
         log_line("%s", line);
-}
-
-void session_adopt_epoch(struct session *session, uint64_t epoch)
-{
-    if (session->epoch != epoch) session->pushes_applied = 0;
-    session->epoch = epoch;
 }
 
 static int64_t patience_ns(struct stream *stream)
@@ -164,15 +107,6 @@ static ps_status say_hello(struct session *session, struct nonces *nonces, ps_er
     return PS_OK;
 }
 
-static void report_loss(struct session *session, uint64_t lost, uint64_t step)
-{
-    session->lost_pushes += lost;
-    session_log(session,
-                "server %s went back to its checkpoint of step %" PRIu64 ": %" PRIu64
-                " of this client's pushes were lost",
-                session->name, step, lost);
-}
-
 static ps_status accept_welcome(struct session *session, const Wire__Welcome *welcome, uint64_t epoch,
                                 ps_error *err)
 {
@@ -185,17 +119,12 @@ static ps_status accept_welcome(struct session *session, const Wire__Welcome *we
                        "it now serves store %s, expected %s, which this client has been using: restart the "
                        "server with its earlier --data_dir",
                        id_text(&store_id, came), id_text(&session->store_id, expected));
-    /* After an operator's change the old epoch stays, so that the next push is told. */
-    bool same_history = !session->knows_store || session->epoch >= welcome->oldest_epoch;
-    bool forgotten = !welcome->pushes_applied && session->last_push_step <= welcome->forgotten_step;
-    if (same_history && !forgotten && welcome->pushes_applied < session->pushes_applied) {
-        report_loss(session, session->pushes_applied - welcome->pushes_applied, welcome->step);
-        if (session->options.rewinds) session->rewound_epoch = epoch;
-    }
-    if (same_history && session->epoch >= session->rewound_epoch) session->epoch = epoch;
-    session->pushes_applied = MIN(session->pushes_applied, welcome->pushes_applied);
-    session->last_push_step = MIN(session->last_push_step, welcome->step);
-    session->step = welcome->step;
+    uint64_t lost;
+    if (history_note_welcome(&session->history, welcome, epoch, &lost))
+        session_log(session,
+                    "server %s went back to its checkpoint of step %" PRIu64 ": %" PRIu64
+                    " of this client's pushes were lost",
+                    session->name, welcome->step, lost);
     session->store_id = store_id;
     session->knows_store = true;
     return PS_OK;
@@ -216,7 +145,9 @@ static ps_status log_in(struct session *session, struct greeting *greeting, ps_e
     Wire__Login login = WIRE__LOGIN__INIT;
     login.proof = (ProtobufCBinaryData){token->length ? sizeof proof : 0, proof};
     login.handle = id_to_field(&session->handle);
-    login.trainer_id = session->options.trainer_id;
+    login.has_trainer_id = session->options.trainer_id != PS_NO_TRAINER_ID;
+    login.trainer_id = (uint32_t)session->options.trainer_id;
+    login.has_rewinds = login.rewinds = session->options.rewinds;
     login.timeout_ms = session->options.timeout_ms;
     login.wait_timeout_ms = session->options.wait_timeout_ms;
     login.resending_since_step = greeting->resending_since_step;

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "client/heap.h"
+#include "client/history.h"
 #include "common/wire/stream.h"
 #include "common/wire/tcp.h"
 #include "common/wire/token.h"
@@ -24,16 +25,13 @@ struct session {
     struct id scratch;
     struct heap heap;
     _Atomic(const char *) transport_name;
-    uint64_t pushes_applied, last_push_step; /* as the server last acknowledged them */
-    _Atomic uint64_t epoch;                  /* that new requests carry */
-    uint64_t rewound_epoch; /* for options.rewinds: pushes from before it are to be refused */
-    _Atomic uint64_t step, lost_pushes;
+    struct history history;
 };
 
 ps_status session_init(struct session *session, const char *address, const ps_options *options,
                        ps_error *err);
-/* Becomes a new handle, with no connection, as a forked child must. */
-ps_status session_renew(struct session *session, ps_error *err);
+/* Becomes a new handle, with buffers of its own: at first, and again in a forked child. */
+ps_status session_take_identity(struct session *session, ps_error *err);
 void session_free(struct session *session);
 
 /* One attempt. PS_UNAVAILABLE and PS_TIMEOUT may pass; other errors last. */
@@ -47,5 +45,3 @@ static inline bool session_is_connected(const struct session *session)
 }
 
 void session_log(const struct session *session, const char *format, ...) PRINTF_LIKE(2);
-/* The caller has learnt that the model was replaced, so its next pushes belong to the new one. */
-void session_adopt_epoch(struct session *session, uint64_t epoch);

@@ -34,13 +34,13 @@ static inline bool array_grow(void *items, size_t *capacity, size_t needed, size
     (assert((array)->count < (array)->capacity), (array)->items[(array)->count++] = (__VA_ARGS__))
 #define array_free(array) (free((array)->items), memset((array), 0, sizeof *(array)))
 /* Like array_append, it needs room. */
-#define array_insert(array, at, ...)                              \
-    (memmove((array)->items + (at) + 1, (array)->items + (at),    \
-             ((array)->count++ - (at)) * sizeof *(array)->items), \
+#define array_insert(array, at, ...)                                       \
+    (memmove((array)->items + (at) + 1, (array)->items + (at),             \
+             ((array)->count++ - (at)) * sizeof(typeof(*(array)->items))), \
      (array)->items[at] = (__VA_ARGS__))
 #define array_remove(array, at)                               \
     memmove((array)->items + (at), (array)->items + (at) + 1, \
-            (--(array)->count - (at)) * sizeof *(array)->items)
+            (--(array)->count - (at)) * sizeof(typeof(*(array)->items)))
 
 /* How many items at the front of a sorted array satisfy `is_before`, a condition on the pointer `item`. */
 #define array_lower_bound(array, item, is_before)                            \

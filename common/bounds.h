@@ -1,4 +1,4 @@
-/* The limits that client and server both enforce; docs/protocol.md lists them. */
+/* The limits that client and server both enforce; docs/server.md lists them. */
 #pragma once
 
 #include "common/base.h"

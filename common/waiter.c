@@ -27,3 +27,21 @@ ps_status wait_on(struct wait *wait, pthread_cond_t *condition, pthread_mutex_t 
     pthread_mutex_lock(mutex);
     return status;
 }
+
+ps_status turn_take(struct turn *turn, struct wait wait, ps_error *err)
+{
+    ps_status status = PS_OK;
+    pthread_mutex_lock(&turn->lock);
+    while (turn->taken && !status) status = wait_on(&wait, &turn->ended, &turn->lock, err);
+    if (!status) turn->taken = true;
+    pthread_mutex_unlock(&turn->lock);
+    return status;
+}
+
+void turn_end(struct turn *turn)
+{
+    pthread_mutex_lock(&turn->lock);
+    turn->taken = false;
+    pthread_cond_broadcast(&turn->ended);
+    pthread_mutex_unlock(&turn->lock);
+}

@@ -24,5 +24,18 @@ struct wait {
 
 /* Like pthread_cond_wait, it may return early, and it lets go of `mutex` meanwhile. */
 ps_status wait_on(struct wait *wait, pthread_cond_t *condition, pthread_mutex_t *mutex, ps_error *err);
+/* A mutex that is held for long, and so is waited for like anything else. */
+struct turn {
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    bool taken;
+};
+
+#define TURN_INIT ((struct turn){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false})
+
+/* turn_end follows only on success. */
+ps_status turn_take(struct turn *turn, struct wait wait, ps_error *err);
+void turn_end(struct turn *turn);
+
 /* pthread_cond_wait, until now_ns() reaches `deadline_ns` at the latest. */
 void wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t deadline_ns);

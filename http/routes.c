@@ -159,7 +159,7 @@ static ps_status get_layer_stats(struct server *server, const json_t *arguments,
     (void)arguments;
     json_t *layers = json_array();
     uint64_t step;
-    ps_status status = operation_visit_layers(server, add_layer, layers, &step, err);
+    ps_status status = operation_visit_layers(server, STALL_WATCH, add_layer, layers, &step, err);
     if (!status) *answer = json_pack("{s:o, s:O}", "step", count(step), "layers", layers);
     json_decref(layers);
     return status;
@@ -193,7 +193,8 @@ static ps_status post_save_model(struct server *server, const json_t *arguments,
         return ps_fail(err, PS_INVALID,
                        "\"overwrite\" is not a boolean, expected true or false without quotes");
     struct saved saved;
-    ps_status status = operation_save(server, json_string_value(path), json_is_true(overwrite), &saved, err);
+    ps_status status =
+        operation_save(server, STALL_WATCH, json_string_value(path), json_is_true(overwrite), &saved, err);
     if (!status)
         *answer = json_pack("{s:o, s:o, s:o, s:o}", "path", path_text(saved.path), "step", count(saved.step),
                             "tensors", count(saved.tensors), "bytes", count(saved.bytes));

@@ -6,7 +6,8 @@
  * Threads: any threads may use a client at once; the server takes its calls in the order they were made.
  *          After fork(), the child's copy opens a connection of its own.
  * Retries: a call reconnects and resends by itself until its deadline. A push applies at most once.
- * Structs that begin with `size` only ever grow at their end; start them from their macro. */
+ * Structs that begin with `size` only ever grow at their end; start them from their macro. The others never
+ * change. */
 #ifndef PSERVER_H
 #define PSERVER_H
 
@@ -82,16 +83,18 @@ typedef enum {
 
 typedef struct ps_client ps_client;
 
-/* Zero means the default. */
+#define PS_NO_TRAINER_ID (-1)
+
 typedef struct {
     size_t size;
-    /* How long a call may go without progress. Default: PSERVER_TIMEOUT (seconds), else 30 s. */
+    /* How long a call may go without progress. If 0: PSERVER_TIMEOUT (seconds), else 30 s. */
     uint32_t timeout_ms;
-    /* How long a pull waits for another trainer's ps_init. Default: timeout_ms or PSERVER_TIMEOUT if
+    /* How long a pull waits for another trainer's ps_init. If 0: timeout_ms or PSERVER_TIMEOUT if
      * one is set, else 5 minutes. */
     uint32_t wait_timeout_ms;
-    /* Whose blob this client stores and reads; below 65,536. */
-    uint32_t trainer_id;
+    /* Whose blob this client stores and reads; below 65,536. PS_NO_TRAINER_ID takes RANK or SLURM_PROCID
+     * from the environment, and failing those shares trainer 0's. */
+    int32_t trainer_id;
     /* The server's token, or a file that holds it. Default: PSERVER_TOKEN. */
     const char *token;
     const char *token_file;
@@ -99,8 +102,9 @@ typedef struct {
      * thread, and must not call the library. */
     void (*log)(void *context, const char *line);
     void *log_context;
-    /* After a crash of the server has undone pushes of this client, refuse its next one with PS_ROLLED_BACK
-     * instead of carrying on, so that it can pull, read its blob and redo them. */
+    /* For resuming exactly. Once the model has gone back behind anything that this client has seen, its
+     * pushes, checkpoints and saves return PS_ROLLED_BACK instead of carrying on, until one of them has
+     * returned that. It can then pull, read its blob and redo what was lost. */
     bool rewinds;
     /* Stay on TCP even where shared memory would work. Default: whether PSERVER_TRANSPORT is "tcp". */
     bool tcp_only;
@@ -109,7 +113,7 @@ typedef struct {
     ps_dtype wire_dtype;
 } ps_options;
 /* clang-format off */
-#define PS_OPTIONS_INIT {sizeof(ps_options), 0, 0, 0, NULL, NULL, NULL, NULL, false, false, PS_FLOAT32}
+#define PS_OPTIONS_INIT {sizeof(ps_options), 0, 0, PS_NO_TRAINER_ID, NULL, NULL, NULL, NULL, false, false, PS_FLOAT32}
 /* clang-format on */
 
 /* `address` is "HOST:PORT", "[IPV6]:PORT" or "HOST" (port 20134); `options` may be NULL. Waits until the
@@ -137,29 +141,29 @@ typedef enum { PS_RULE_SGD = 1, PS_RULE_ADAM, PS_RULE_ADAMW } ps_rule;
 typedef struct {
     size_t size;
     ps_rule rule;
+    bool nesterov; /* SGD */
     double lr;
     double weight_decay;
     double momentum, dampening; /* SGD */
     double beta1, beta2, eps;   /* Adam, AdamW */
-    bool nesterov;              /* SGD */
 } ps_optimizer;
 
 /* Each of these has torch.optim's defaults; change fields afterwards as needed. */
 static inline ps_optimizer ps_sgd(double lr)
 {
-    ps_optimizer optimizer = {sizeof(ps_optimizer), PS_RULE_SGD, lr, 0, 0, 0, 0, 0, 0, false};
+    ps_optimizer optimizer = {sizeof(ps_optimizer), PS_RULE_SGD, false, lr, 0, 0, 0, 0, 0, 0};
     return optimizer;
 }
 
 static inline ps_optimizer ps_adam(double lr)
 {
-    ps_optimizer optimizer = {sizeof(ps_optimizer), PS_RULE_ADAM, lr, 0, 0, 0, 0.9, 0.999, 1e-8, false};
+    ps_optimizer optimizer = {sizeof(ps_optimizer), PS_RULE_ADAM, false, lr, 0, 0, 0, 0.9, 0.999, 1e-8};
     return optimizer;
 }
 
 static inline ps_optimizer ps_adamw(double lr)
 {
-    ps_optimizer optimizer = {sizeof(ps_optimizer), PS_RULE_ADAMW, lr, 0.01, 0, 0, 0.9, 0.999, 1e-8, false};
+    ps_optimizer optimizer = {sizeof(ps_optimizer), PS_RULE_ADAMW, false, lr, 0.01, 0, 0, 0.9, 0.999, 1e-8};
     return optimizer;
 }
 
@@ -169,7 +173,7 @@ typedef struct {
     size_t count;                  /* elements; the product of `shape` if there is one */
     const uint64_t *shape;         /* NULL for a length with no shape; a scalar has one, of rank 0 */
     size_t rank;                   /* at most 32 */
-    const ps_optimizer *optimizer; /* NULL for none yet: it can be pulled, but not pushed to */
+    const ps_optimizer *optimizer; /* NULL leaves it as it is; with none, pushes are refused */
     ps_dtype dtype;
 } ps_parameter;
 
@@ -203,19 +207,18 @@ typedef struct {
 
 #define PS_MAX_BLOB_BYTES 4096
 
-/* Zero means the default. */
 typedef struct {
     size_t size;
-    double scale;     /* multiplies every gradient first; default 1 */
+    bool durable;     /* return only when a checkpoint holds this push */
+    double scale;     /* multiplies every gradient first; positive, and 1 to begin with */
     uint64_t samples; /* added to the server's count of samples */
     /* Stored with this push under the client's trainer_id, and so in the same checkpoints: a data
      * cursor, say. NULL keeps the previous one. */
     const void *blob;
     size_t blob_bytes;
-    bool durable; /* return only when a checkpoint holds this push */
 } ps_push_options;
 /* clang-format off */
-#define PS_PUSH_OPTIONS_INIT {sizeof(ps_push_options), 0, 0, NULL, 0, false}
+#define PS_PUSH_OPTIONS_INIT {sizeof(ps_push_options), false, 1, 0, NULL, 0}
 /* clang-format on */
 
 /* One step: all of the gradients are applied, or none. PS_OK means applied once, and on disk by the next
@@ -255,7 +258,7 @@ PS_API ps_status ps_read_blob(ps_client *client, void *blob, size_t capacity, si
 
 /* ---- Keeping the result ---- */
 
-/* Returns when every push applied so far is on the server's disk. */
+/* Returns when every push that the model holds is on the server's disk. */
 PS_API ps_status ps_checkpoint(ps_client *client, ps_error *err);
 /* Writes one step of the whole model to FOLDER/model.safetensors on this machine, creating the folder
  * if need be. The file is replaced atomically and synced; the folder's other files are left alone. */

@@ -49,20 +49,20 @@ static bool has_room(const struct budget *budget, uint64_t bytes)
 
 static ps_status await_turn(struct budget *budget, uint64_t bytes, struct waiter *waiter, ps_error *err)
 {
-    bool queues = bytes <= budget->limit;
-    if (has_room(budget, bytes) && (!queues || !budget->queue.count)) return PS_OK;
-    if (!array_reserve(&budget->queue, 1)) return ps_fail_memory(err, "a request");
+    typeof(budget->queue) *queue = bytes > budget->limit ? &budget->oversize_queue : &budget->queue;
+    if (has_room(budget, bytes) && !queue->count) return PS_OK;
+    if (!array_reserve(queue, 1)) return ps_fail_memory(err, "a request");
+    /* It cannot stall: holders that keep it waiting too long are cut off. */
     struct wait wait = {.waiter = waiter, .what = "other requests to free memory (--request_budget)"};
-    if (queues) array_append(&budget->queue, &wait);
+    array_append(queue, &wait);
     budget->waiting++;
     ps_status status = PS_OK;
-    while (!status && !(has_room(budget, bytes) && (!queues || budget->queue.items[0] == &wait)))
+    while (!status && !(has_room(budget, bytes) && queue->items[0] == &wait))
         status = wait_on(&wait, &budget->changed, &budget->lock, err);
     budget->waiting--;
-    size_t kept = 0;
-    for (size_t i = 0; i < budget->queue.count; i++)
-        if (budget->queue.items[i] != &wait) budget->queue.items[kept++] = budget->queue.items[i];
-    budget->queue.count = kept;
+    size_t at = 0;
+    while (queue->items[at] != &wait) at++;
+    array_remove(queue, at);
     pthread_cond_broadcast(&budget->changed);
     return status;
 }
@@ -138,4 +138,5 @@ void budget_free(struct budget *budget)
     budget_trim(budget);
     array_free(&budget->idle);
     array_free(&budget->queue);
+    array_free(&budget->oversize_queue);
 }

@@ -22,7 +22,7 @@ struct budget {
     /* A request larger than the limit is not counted against it, and runs with no other of its kind, so
      * that it does not hold up ordinary ones. */
     bool oversize_running;
-    ARRAY(const void *) queue;
+    ARRAY(const void *) queue, oversize_queue;
     ARRAY(struct buffer) idle;
 };
 

@@ -64,8 +64,15 @@ static void mark_for_pruning(struct checkpointer *c, const struct checkpoint_job
     const struct catalog *catalog = job->snapshot->facts.catalog;
     uint64_t model_bytes = catalog ? catalog->weight_bytes + catalog->state_bytes : 0;
     struct retention retention = {.newest = c->options.keep ? c->options.keep : DEFAULT_KEEP};
-    retention.aged = !c->options.keep && disk_room(&c->archive->disk) >= 4 * model_bytes + GIB;
-    retention_mark(retention, c->archive->checkpoints.items, c->archive->checkpoints.count, unix_ms(),
+    struct archive *archive = c->archive;
+    retention.aged = !c->options.keep && disk_room(&archive->disk) >= 4 * model_bytes + GIB;
+    if (!retention.aged && archive->checkpoints.count > retention.newest) {
+        /* The surplus goes first, or on a full disk the checkpoint that prunes it could never be written. */
+        struct retention for_now = {.newest = retention.newest + 1};
+        if (retention_mark(for_now, archive->checkpoints.items, archive->checkpoints.count, unix_ms(), false))
+            archive_commit(archive, NULL, archive->epochs, NULL);
+    }
+    retention_mark(retention, archive->checkpoints.items, archive->checkpoints.count, unix_ms(),
                    job->replaced);
 }
 
@@ -102,7 +109,7 @@ static ps_status write_job(struct checkpointer *c, struct checkpoint_job job, ps
 static ps_status write_changes(struct checkpointer *c, bool replaced, ps_error *err)
 {
     struct snapshot snapshot;
-    ps_status status = store_snapshot(c->store, SNAPSHOT_CHANGES, c->base.change, &snapshot, err);
+    ps_status status = store_snapshot(c->store, SNAPSHOT_CHANGES, c->base.change, NULL, &snapshot, err);
     struct checkpoint_job job = {.snapshot = &snapshot, .epochs = c->archive->epochs, .replaced = replaced};
     if (!status && (replaced || snapshot.change != c->base.change)) status = write_job(c, job, err);
     snapshot_free(&snapshot);
@@ -155,9 +162,12 @@ static void attempt_reset(struct checkpointer *c)
     ps_error err = {0};
     store_freeze(c->store, true);
     ps_status status = reset_frozen_store(c, &kept, &err);
+    /* The commit that drops the model can land and still report failure, so another must follow. */
+    if (status) store_touch(c->store);
     store_freeze(c->store, false);
     kept.failure = status ? err : (ps_error){0};
     pthread_mutex_lock(&c->lock);
+    if (status) attempt_checkpoint(c);
     c->kept_by_reset = kept;
     c->resets_ended++;
 }
@@ -255,7 +265,7 @@ ps_status checkpointer_reset(struct checkpointer *c, struct waiter *waiter, stru
     *kept = c->kept_by_reset;
     pthread_mutex_unlock(&c->lock);
     if (status || !kept->failure.code) return status;
-    return ps_fail(err, kept->failure.code, "the reset failed, and the model is unchanged: %s",
+    return ps_fail(err, kept->failure.code, "the reset failed, and the server still has the model: %s",
                    kept->failure.text);
 }
 

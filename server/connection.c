@@ -4,21 +4,38 @@
 #include <stddef.h>
 #include <stdio.h>
 
+#include "common/message.h"
 #include "common/wire/wire.pb-c.h"
 
 #define GREETING_NS (5 * NS_PER_S)
 #define STALL_NS (60 * NS_PER_S)
 /* For a peer that holds memory that other requests are waiting for. */
 #define CONTENDED_STALL_NS (2 * NS_PER_S)
+#define SLOW_LINK_BYTES_PER_S 32000000
+
+/* One that keeps moving gets as long as a slow link needs to carry all that can be in flight, since it may be
+ * sharing one with the other holders. */
+static int64_t patience_while_others_wait(struct connection *connection)
+{
+    int64_t now = now_ns();
+    if (!connection->awaited_since_ns) connection->awaited_since_ns = now;
+    uint64_t in_flight = MAX(connection->server->budget.limit, connection->reservation.bytes);
+    int64_t allowed_ns =
+        CONTENDED_STALL_NS + (int64_t)MIN(in_flight / SLOW_LINK_BYTES_PER_S, INT32_MAX) * NS_PER_S;
+    return MIN(CONTENDED_STALL_NS - connection->stream.stalled_ns,
+               connection->awaited_since_ns + allowed_ns - now);
+}
 
 static int64_t patience_ns(struct stream *stream)
 {
-    const struct connection *connection = (const struct connection *)stream;
+    struct connection *connection = (struct connection *)stream;
     if (connection->state == CONNECTION_GREETING) return connection->opened_ns + GREETING_NS - now_ns();
     if (connection->state == CONNECTION_IDLE) return 86400 * NS_PER_S;
+    if (connection->state == CONNECTION_WAITING) return CONTENDED_STALL_NS - stream->stalled_ns;
     if (!connection->reservation.bytes) return STALL_NS - stream->stalled_ns;
-    int64_t limit = connection->server->budget.waiting ? CONTENDED_STALL_NS : STALL_NS;
-    return MIN(limit - stream->stalled_ns, CONTENDED_STALL_NS / 8);
+    int64_t left = connection->server->budget.waiting ? patience_while_others_wait(connection)
+                                                      : STALL_NS - stream->stalled_ns;
+    return MIN(left, CONTENDED_STALL_NS / 8);
 }
 
 static struct frame answer(const struct connection *connection, enum frame_kind kind, uint64_t epoch,
@@ -52,9 +69,12 @@ static ps_status tick(struct waiter *waiter, const char *what, bool moving, ps_e
     if (!moving) return PS_OK;
     Wire__Progress progress = WIRE__PROGRESS__INIT;
     progress.waiting_for = (char *)what;
+    connection->state = CONNECTION_WAITING;
     ps_status status =
         send_frame(connection, FRAME_PROGRESS, store_epoch(connection->store), &progress, 0, err);
-    return status ? status : stream_flush(&connection->stream, err);
+    if (!status) status = stream_flush(&connection->stream, err);
+    connection->state = CONNECTION_IN_REQUEST;
+    return status;
 }
 
 ps_status connection_open(struct connection *connection, struct server *server, struct transport transport,
@@ -91,7 +111,7 @@ ps_status connection_read_request(struct connection *connection, ps_error *err)
     if (!status) status = stream_peek(stream, 1, &connection->control, err);
     if (status) return status;
     if (!greeting) connection->state = CONNECTION_IN_REQUEST;
-    stream->stalled_ns = 0;
+    stream->stalled_ns = connection->awaited_since_ns = 0;
     status = stream_read_frame(stream, greeting ? MAX_HANDSHAKE_BYTES : MAX_CONTROL_BYTES, &connection->arena,
                                &connection->request, &connection->control, err);
     if (status == PS_TOO_LARGE || status == PS_NO_MEMORY)
@@ -103,7 +123,12 @@ ps_status connection_read_request(struct connection *connection, ps_error *err)
 ps_status connection_decode(struct connection *connection, const ProtobufCMessageDescriptor *type,
                             void *message, ps_error *err)
 {
-    return frame_decode(&connection->request, connection->control, type, &connection->arena, message, err);
+    ps_status status =
+        frame_decode(&connection->request, connection->control, type, &connection->arena, message, err);
+    if (status || connection->state == CONNECTION_GREETING || message_is_all_known(*(const void **)message))
+        return status;
+    return ps_fail(err, PS_INVALID,
+                   "a request has a field that pserver " PS_VERSION " does not know: use a newer server");
 }
 
 ps_status connection_skip_payload(struct connection *connection, ps_error *err)
@@ -205,6 +230,7 @@ bool connection_end_request(struct connection *connection, ps_status status, con
     connection->pulled.count = connection->slices_sent = connection->slices_released =
         connection->lent_bytes = 0;
     budget_release(&connection->server->budget, &connection->reservation);
+    arena_reset(&connection->arena, 0);
     if (!status || stream->broken) return !stream->broken;
 
     bool lasts = connection->state != CONNECTION_GREETING && status != PS_PROTOCOL;

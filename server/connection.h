@@ -5,7 +5,12 @@
 #include "common/wire/tcp.h"
 #include "server/scratch.h"
 
-enum connection_state { CONNECTION_GREETING, CONNECTION_IDLE, CONNECTION_IN_REQUEST };
+enum connection_state {
+    CONNECTION_GREETING,
+    CONNECTION_IDLE,
+    CONNECTION_IN_REQUEST,
+    CONNECTION_WAITING, /* telling the client so, perhaps with others queued behind it */
+};
 
 struct connection {
     struct stream stream;
@@ -18,6 +23,7 @@ struct connection {
     /* From its login. */
     struct origin origin;
     int64_t wait_timeout_ns;
+    bool rewinds;
     struct scratch *scratch; /* if it asked for one; the next three are then the scratch model's */
     struct store *store;
     struct traffic *traffic;
@@ -31,6 +37,7 @@ struct connection {
     bool reply_begun;
     int64_t give_up_ns; /* 0 unless its wait has a deadline of its own */
     struct reservation reservation;
+    int64_t awaited_since_ns; /* 0 until others are seen to wait for that memory */
     slice_list pulled;
     size_t slices_sent, slices_released;
     uint64_t lent_bytes; /* of slices that the stream has on loan */

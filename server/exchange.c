@@ -8,7 +8,7 @@
 #include "common/wire/specs.h"
 #include "server/payload.h"
 
-enum { EARLY_REPLY_MAX_THREADS = 2 };
+enum { EARLY_REPLY_MAX_THREADS = 2, SMALL_REPLY_BYTES = STREAM_BUFFER_BYTES / 2, ROOM_FOR_RECEIPT = 128 };
 
 /* `list` may be NULL. Adds their sizes to *bytes. */
 static ps_status read_tensors(const Wire__Tensors *list, struct arena *arena, struct tensors *tensors,
@@ -56,7 +56,6 @@ static bool send_ahead(struct onlooker *onlooker, const float *weights, size_t c
         return false;
     size_t bytes = count * dtype_bytes(dtype);
     size_t padding = frame_padded(bytes) - bytes; /* Only a tensor's last slice can need any. */
-    _Static_assert(STREAM_BUFFER_BYTES >= BLOCK_BYTES / 2, "holds a narrowed slice");
     if (dtype != PS_FLOAT32) loops_best()->narrow(stream->out, weights, dtype, count);
     return stream_send_ahead(stream, dtype == PS_FLOAT32 ? (const void *)weights : stream->out, bytes) &&
            (!padding || stream_send_ahead(stream, frame_padding, padding));
@@ -96,15 +95,22 @@ static ps_status read_request(struct connection *connection, const Wire__Exchang
     return PS_OK;
 }
 
-/* No memory is reserved or touched for a large request until its names and sizes are known to be right. */
-static ps_status screen(struct connection *connection, struct request *request, ps_error *err)
+/* A small reply is copied into the stream's buffer, so that its pins are gone before anything waits. For a
+ * large request, no memory is reserved or touched until its names and sizes are known to be right. */
+static ps_status screen(struct connection *connection, struct request *request, uint64_t *pinned_bytes,
+                        ps_error *err)
 {
     struct exchange *exchange = &request->exchange;
-    if (payload_is_small(connection, request->pull_bytes) && request->push_bytes <= STREAM_BUFFER_BYTES)
-        return PS_OK;
-    bool is_new;
-    ps_status status = store_preview(connection->store, exchange, &is_new, err);
-    if (status || is_new) return status;
+    uint64_t reply_bytes = request->pull_bytes + FRAME_ALIGNMENT * exchange->pull.count;
+    bool pull_is_small = reply_bytes <= SMALL_REPLY_BYTES;
+    struct preview preview = {.push_is_new = true};
+    ps_status status = PS_OK;
+    if (!pull_is_small || request->push_bytes > STREAM_BUFFER_BYTES)
+        status = store_preview(connection->store, exchange, &preview, err);
+    *pinned_bytes = pull_is_small ? 0 : preview.pinned_bytes;
+    if (!status && pull_is_small)
+        status = stream_make_room(&connection->stream, reply_bytes + ROOM_FOR_RECEIPT, err);
+    if (status || preview.push_is_new) return status;
     exchange->push.count = 0;
     return connection_skip_payload(connection, err);
 }
@@ -129,8 +135,9 @@ static ps_status run(struct request *request, const Wire__Exchange *message, ps_
     struct connection *connection = request->connection;
     struct exchange *exchange = &request->exchange;
     for (;;) {
-        ps_status status = screen(connection, request, err);
-        if (!status) status = payload_receive(connection, exchange->push, request->pull_bytes, err);
+        uint64_t pinned_bytes;
+        ps_status status = screen(connection, request, &pinned_bytes, err);
+        if (!status) status = payload_receive(connection, exchange->push, pinned_bytes, err);
         if (!status && can_reply_early(request, message)) exchange->onlooker = &request->onlooker;
         if (!status)
             status = store_exchange(connection->store, exchange, &connection->waiter, &connection->pulled,
@@ -175,6 +182,8 @@ ps_status exchange_serve(struct connection *connection, ps_error *err)
     if (connection->request.flags & FLAG_SHARED) status = payload_write_shared(connection, pull, err);
     if (status && message->push)
         return ps_fail(err, status, "the push was applied, but its pull failed: %s", err->text);
+    if (message->durable && !pull.count)
+        budget_release(&connection->server->budget, &connection->reservation);
     if (!status && message->durable && (status = connection_await_durable(connection, receipt->change, err)))
         return ps_fail(err, status, "the push was applied, but is not durable: %s", err->text);
     if (!status) status = connection_send_receipt(connection, receipt, tensors_carried_bytes(pull), err);

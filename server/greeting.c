@@ -23,7 +23,7 @@ static ps_status challenge(struct connection *connection, struct nonces *nonces,
     if (status) return status;
     if (hello->version != PROTOCOL_VERSION)
         return ps_fail(err, PS_PROTOCOL,
-                       "the client speaks protocol version %u, and pserver " PS_VERSION " speaks %d",
+                       "the client needs protocol version %u, and pserver " PS_VERSION " speaks %d",
                        hello->version, PROTOCOL_VERSION);
     if (!id_from_field(hello->nonce, &nonces->client))
         return ps_fail(err, PS_PROTOCOL, "a nonce has %zu bytes, expected %zu", hello->nonce.len,
@@ -62,6 +62,7 @@ static ps_status check_login(struct connection *connection, const struct nonces 
         return ps_fail(err, PS_PROTOCOL,
                        "a login has trainer_id %u and a handle of %zu bytes, expected below %d and %zu",
                        login->trainer_id, login->handle.len, MAX_TRAINERS, sizeof(struct id));
+    connection->rewinds = login->rewinds;
     connection->origin.trainer_id = login->trainer_id;
     connection->origin.resent_since_step = login->resending_since_step;
     connection->wait_timeout_ns = login->wait_timeout_ms * NS_PER_MS;

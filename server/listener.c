@@ -48,8 +48,10 @@ static void *peer_main(void *argument)
     while (open && !listener->stopping) open = requests_serve_one(&peer->connection);
 
     pthread_mutex_lock(&listener->lock);
-    connection_close(&peer->connection);
     LIST_REMOVE(peer, link);
+    pthread_mutex_unlock(&listener->lock);
+    connection_close(&peer->connection); /* Unmapping can take long. */
+    pthread_mutex_lock(&listener->lock);
     struct peer *earlier = listener->ended;
     listener->ended = peer;
     bool last = --listener->server->connections == 0;
@@ -170,7 +172,7 @@ void listener_stop(struct listener *listener)
     pthread_mutex_lock(&listener->lock);
     for (struct peer *peer = LIST_FIRST(&listener->peers); peer; peer = LIST_NEXT(peer, link))
         shutdown(peer->connection.stream.transport.fd, SHUT_RDWR);
-    while (!LIST_EMPTY(&listener->peers)) pthread_cond_wait(&listener->emptied, &listener->lock);
+    while (listener->server->connections) pthread_cond_wait(&listener->emptied, &listener->lock);
     pthread_mutex_unlock(&listener->lock);
     bury(listener->ended);
     free_listener(listener);

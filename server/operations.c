@@ -33,6 +33,11 @@ ps_status operation_checkpoint(struct server *server, struct waiter *waiter, str
     return status;
 }
 
+static struct wait waiting_for(struct server *server, const char *what, struct waiter *waiter)
+{
+    return (struct wait){.waiter = waiter, .what = what, .work_done = store_work_done(server->store)};
+}
+
 /* Reading one snapshot's weights, which stops if the server does. */
 struct reading {
     struct server *server;
@@ -73,7 +78,7 @@ static ps_status clean_name(const char *name, char clean[MAX_SAVE_NAME_BYTES + 1
     for (size_t i = 0; i < length; i++)
         if ((unsigned char)trimmed[i] < ' ') fault = "contains a control character";
     if (!at) fault = "is empty";
-    if (length && *trimmed == '/') fault = "is absolute";
+    if (length && (*trimmed == '/' || *trimmed == '~')) fault = "is absolute";
     if (length > MAX_SAVE_NAME_BYTES) fault = "is over 1,024 bytes long";
     if (!fault) return PS_OK;
     return ps_fail(err, PS_INVALID, "the path '%.200s' %s, expected the name of a folder under --save_dir",
@@ -118,8 +123,8 @@ static ps_status write_model(struct reading *reading, int folder, struct saved *
     return status;
 }
 
-ps_status operation_save(struct server *server, const char *name, bool overwrite, struct saved *saved,
-                         ps_error *err)
+ps_status operation_save(struct server *server, struct waiter *waiter, const char *name, bool overwrite,
+                         struct saved *saved, ps_error *err)
 {
     char clean[MAX_SAVE_NAME_BYTES + 1];
     ps_status status = clean_name(name, clean, err);
@@ -130,8 +135,9 @@ ps_status operation_save(struct server *server, const char *name, bool overwrite
     struct reading reading = {.server = server};
     struct stat existing;
     int folder = -1;
-    pthread_mutex_lock(&server->save_lock);
-    status = store_snapshot(server->store, SNAPSHOT_WEIGHTS, 0, &reading.snapshot, err);
+    status = turn_take(&server->saving, waiting_for(server, "another save", waiter), err);
+    if (status) return status;
+    status = store_snapshot(server->store, SNAPSHOT_WEIGHTS, 0, waiter, &reading.snapshot, err);
     if (!status && !reading.snapshot.facts.catalog)
         status =
             ps_fail(err, PS_UNINITIALIZED, "there is no model to save: a trainer must initialise one first");
@@ -142,19 +148,21 @@ ps_status operation_save(struct server *server, const char *name, bool overwrite
                     "a model is already saved as '%.200s'; to replace it, add \"overwrite\": true", clean);
     if (!status) status = write_model(&reading, folder, saved, err);
     snapshot_free(&reading.snapshot);
-    pthread_mutex_unlock(&server->save_lock);
+    turn_end(&server->saving);
     if (folder >= 0) close(folder);
     snprintf(saved->path + folder_length, sizeof saved->path - folder_length, "/" SAFETENSORS_FILE);
     return status;
 }
 
-ps_status operation_visit_layers(struct server *server,
+ps_status operation_visit_layers(struct server *server, struct waiter *waiter,
                                  bool (*visit)(void *context, const struct layer *layer), void *context,
                                  uint64_t *step, ps_error *err)
 {
     struct reading reading = {.server = server};
-    pthread_mutex_lock(&server->statistics_lock);
-    ps_status status = store_snapshot(server->store, SNAPSHOT_WEIGHTS, 0, &reading.snapshot, err);
+    ps_status status =
+        turn_take(&server->summarising, waiting_for(server, "another request for statistics", waiter), err);
+    if (status) return status;
+    status = store_snapshot(server->store, SNAPSHOT_WEIGHTS, 0, waiter, &reading.snapshot, err);
     const struct model_facts *facts = &reading.snapshot.facts;
     *step = facts->step;
     for (size_t i = 0; !status && facts->catalog && i < facts->catalog->count; i++) {
@@ -166,6 +174,6 @@ ps_status operation_visit_layers(struct server *server,
         if (!status && !visit(context, &layer)) status = ps_fail_memory(err, "the layers' statistics");
     }
     snapshot_free(&reading.snapshot);
-    pthread_mutex_unlock(&server->statistics_lock);
+    turn_end(&server->summarising);
     return status;
 }

@@ -1,4 +1,4 @@
-/* What operators and trainers can ask of the whole model. Each needs a server that is running. */
+/* What operators can ask of the whole model. Each needs a server that is running. */
 #pragma once
 
 #include "server/server.h"
@@ -16,8 +16,8 @@ struct saved {
 };
 
 /* Writes NAME/model.safetensors under the save folder, which `name` cannot leave. */
-ps_status operation_save(struct server *server, const char *name, bool overwrite, struct saved *saved,
-                         ps_error *err);
+ps_status operation_save(struct server *server, struct waiter *waiter, const char *name, bool overwrite,
+                         struct saved *saved, ps_error *err);
 
 struct layer {
     const struct spec *spec;
@@ -27,6 +27,6 @@ struct layer {
 };
 
 /* Calls `visit` for each parameter, all at one step; false means that memory ran out. */
-ps_status operation_visit_layers(struct server *server,
+ps_status operation_visit_layers(struct server *server, struct waiter *waiter,
                                  bool (*visit)(void *context, const struct layer *layer), void *context,
                                  uint64_t *step, ps_error *err);

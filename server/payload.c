@@ -7,6 +7,8 @@
 #include "common/optim/narrow.h"
 #include "common/wire/rings.h"
 
+_Static_assert(STREAM_BUFFER_BYTES >= BLOCK_BYTES, "a stream's buffer holds a slice");
+
 /* Values are checked in runs of this size: as they arrive, while they are in the cache. */
 #define CHECK_RUN_BYTES (256 * KIB)
 /* Pins are let go after each run of this size is sent. */
@@ -52,11 +54,6 @@ ps_status payload_read_places(struct connection *connection, struct tensors push
         if (tensor->shared) tensor->values = rings_address(transport, places[i]);
     }
     return status;
-}
-
-bool payload_is_small(const struct connection *connection, uint64_t pinned_bytes)
-{
-    return connection->unread_payload <= STREAM_BUFFER_BYTES && pinned_bytes <= STREAM_BUFFER_BYTES;
 }
 
 static float peak_of(const struct tensor *tensor, uint64_t from_byte, uint64_t bytes, float so_far)
@@ -140,7 +137,7 @@ ps_status payload_receive(struct connection *connection, struct tensors tensors,
     bool buffered = bytes <= STREAM_BUFFER_BYTES;
     const void *payload = NULL;
     ps_status status = PS_OK;
-    if (!payload_is_small(connection, pinned_bytes))
+    if (!buffered || pinned_bytes)
         status = budget_reserve(&connection->server->budget, buffered ? 0 : bytes, pinned_bytes,
                                 &connection->waiter, &connection->reservation, err);
     if (!status && buffered) status = stream_take(&connection->stream, bytes, &payload, err);
@@ -198,19 +195,13 @@ ps_status payload_write_shared(struct connection *connection, struct tensors pul
     return status;
 }
 
-static ps_status send_narrowed(struct connection *connection, const float *values, size_t count,
-                               ps_dtype dtype, ps_error *err)
+static ps_status send_copy(struct connection *connection, const float *values, size_t count, ps_dtype dtype,
+                           ps_error *err)
 {
-    while (count) {
-        size_t run = MIN(count, stream_room(&connection->stream) / sizeof(uint16_t));
-        void *room;
-        ps_status status = stream_reserve(&connection->stream, run * sizeof(uint16_t), &room, err);
-        if (status) return status;
-        loops_best()->narrow(room, values, dtype, run);
-        values += run;
-        count -= run;
-    }
-    return PS_OK;
+    void *room;
+    ps_status status = stream_reserve(&connection->stream, count * dtype_bytes(dtype), &room, err);
+    if (!status) loops_best()->narrow(room, values, dtype, count);
+    return status;
 }
 
 static ps_status send_slice(struct connection *connection, struct slice slice, ps_dtype dtype, ps_error *err)
@@ -219,7 +210,8 @@ static ps_status send_slice(struct connection *connection, struct slice slice, p
     const void *data;
     ps_status status = view(connection, slice, &data, err);
     if (status) return status;
-    if (dtype != PS_FLOAT32) return send_narrowed(connection, data, slice.bytes / sizeof(float), dtype, err);
+    if (dtype != PS_FLOAT32 || !connection->reservation.bytes)
+        return send_copy(connection, data, slice.bytes / sizeof(float), dtype, err);
     bool lent = false;
     status = stream_write(&connection->stream, data, slice.bytes, &lent, err);
     if (status || !lent) return status;

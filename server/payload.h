@@ -11,10 +11,8 @@ uint64_t tensors_carried_bytes(struct tensors tensors);
  * client's memory. */
 ps_status payload_read_places(struct connection *connection, struct tensors push, struct tensors pull,
                               ps_error *err);
-/* Whether the rest of the payload, and pins of this size, are small enough to need no reservation. */
-bool payload_is_small(const struct connection *connection, uint64_t pinned_bytes);
-/* Reserves memory for the rest of the payload and for the pins, receives it, and sets the tensors' values and
- * peaks. They last until the request ends. */
+/* Reserves memory for the pins and, unless it is small, for the rest of the payload, receives it, and sets
+ * the tensors' values and peaks. They last until the request ends. */
 ps_status payload_receive(struct connection *connection, struct tensors tensors, uint64_t pinned_bytes,
                           ps_error *err);
 

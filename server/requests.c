@@ -104,7 +104,9 @@ static ps_status serve_fetch_model(struct connection *connection, ps_error *err)
     uint64_t step;
     ps_status status = connection_await_model(connection, err);
     store_info(store, &info);
-    if (!status) status = payload_receive(connection, (struct tensors){0}, info.weight_bytes, err);
+    if (!status)
+        status =
+            payload_receive(connection, (struct tensors){0}, round_up(info.weight_bytes, BLOCK_BYTES), err);
     if (!status) status = store_pull_all(store, &connection->pulled, &catalog, &step, err);
     if (!status) status = send_model(connection, catalog, step, err);
     catalog_release(catalog);
@@ -121,6 +123,16 @@ static ps_status serve_fetch_blob(struct connection *connection, ps_error *err)
     return connection_reply(connection, store_epoch(connection->store), &reply, 0, err);
 }
 
+/* A run must not end on a checkpoint or save that lacks its last steps, with nothing left to tell it so. */
+static ps_status check_epoch(const struct connection *connection, ps_error *err)
+{
+    struct store_info info;
+    store_info(connection->store, &info);
+    uint64_t epoch = connection->request.epoch;
+    return epoch >= info.epochs.oldest ? PS_OK
+                                       : epochs_refuse(info.epochs, epoch, "nothing was written", err);
+}
+
 static ps_status dispatch(struct connection *connection, ps_error *err)
 {
     enum frame_kind kind = connection->request.kind;
@@ -129,9 +141,10 @@ static ps_status dispatch(struct connection *connection, ps_error *err)
     ps_status status = connection_expect_payload(connection, 0, err);
     if (status) return status;
     if (kind == FRAME_PING) return serve_ping(connection, err);
+    if (kind == FRAME_FETCH_BLOB) return serve_fetch_blob(connection, err);
+    if (connection->rewinds && (status = check_epoch(connection, err))) return status;
     if (kind == FRAME_CHECKPOINT) return serve_checkpoint(connection, err);
     if (kind == FRAME_FETCH_MODEL) return serve_fetch_model(connection, err);
-    if (kind == FRAME_FETCH_BLOB) return serve_fetch_blob(connection, err);
     return ps_fail(err, PS_PROTOCOL,
                    "got a frame of kind %u, expected a request that pserver " PS_VERSION " knows", kind);
 }

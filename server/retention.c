@@ -2,7 +2,7 @@
 
 static const int64_t ages_s[] = {600, 3600, 86400};
 
-void retention_mark(struct retention retention, struct checkpoint *checkpoints, size_t count,
+bool retention_mark(struct retention retention, struct checkpoint *checkpoints, size_t count,
                     int64_t now_unix_ms, bool adding_replaced)
 {
     size_t replaced = adding_replaced;
@@ -17,4 +17,7 @@ void retention_mark(struct retention retention, struct checkpoint *checkpoints, 
         if (younger < count) checkpoints[younger].pruned = false;
         if (younger) checkpoints[younger - 1].pruned = false;
     }
+    bool any = false;
+    for (size_t i = 0; i < count; i++) any |= checkpoints[i].pruned;
+    return any;
 }

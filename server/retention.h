@@ -11,6 +11,6 @@ struct retention {
     bool aged;     /* also some from ten minutes, an hour and a day ago */
 };
 
-/* Marks as pruned those that can go once another checkpoint has been added. */
-void retention_mark(struct retention retention, struct checkpoint *checkpoints, size_t count,
+/* Marks as pruned those that can go once another checkpoint has been added. False if there are none. */
+bool retention_mark(struct retention retention, struct checkpoint *checkpoints, size_t count,
                     int64_t now_unix_ms, bool adding_replaced);

@@ -20,10 +20,15 @@ static ps_status settle_save_dir(struct server *server, ps_error *err)
         snprintf(server->save_dir, sizeof server->save_dir, "%s/models", server->archive->folder.path);
         return PS_OK;
     }
-    int fd = folder_enter_path(AT_FDCWD, given, 0700, 0);
-    bool usable = fd >= 0 && realpath(given, server->save_dir) && access(given, W_OK) == 0;
+    int fd = folder_enter(AT_FDCWD, given, 0700, 0);
+    struct atomic_file trial = {.fd = -1};
+    int failure =
+        fd >= 0 && realpath(given, server->save_dir) ? atomic_file_begin(&trial, fd, "", 0600) : errno;
+    atomic_file_close(&trial);
     ps_status status =
-        usable ? PS_OK : ps_fail(err, PS_IO, "cannot use --save_dir %.300s: %s", given, strerror(errno));
+        failure ? ps_fail(err, PS_IO, "cannot write in --save_dir %.300s: %s%s", given, strerror(failure),
+                          fd < 0 && failure == ENOENT ? "; only its last component is created" : "")
+                : PS_OK;
     if (fd >= 0) close(fd);
     return status;
 }
@@ -36,8 +41,8 @@ ps_status server_init(struct server *server, const struct server_options *option
                               .started_ns = now_ns(),
                               .scratch_lock = PTHREAD_MUTEX_INITIALIZER,
                               .source.capacity_bytes = memory_limit(),
-                              .save_lock = PTHREAD_MUTEX_INITIALIZER,
-                              .statistics_lock = PTHREAD_MUTEX_INITIALIZER};
+                              .saving = TURN_INIT,
+                              .summarising = TURN_INIT};
     bool automatic = options->request_budget == AUTOMATIC_BUDGET;
     budget_init(&server->budget, automatic ? server->source.capacity_bytes / 8 : options->request_budget);
     ps_status status = id_random(&server->local_socket, err);
@@ -92,7 +97,7 @@ ps_status server_close(struct server *server, ps_error *err)
         struct checkpoint_report last;
         status = checkpointer_stop(server->checkpointer, &last, err);
         if (status)
-            error_set(err, status, "the last checkpoint failed, so the store stays at step %" PRIu64 ": %s",
+            error_set(err, status, "the last checkpoint failed, so steps after %" PRIu64 " may be lost: %s",
                       last.step, err->text);
         else
             log_line("stopped cleanly at step %" PRIu64, last.step);

@@ -33,7 +33,7 @@ struct server {
     pthread_mutex_t scratch_lock;
     struct scratch *scratch;
     struct budget budget;
-    pthread_mutex_t save_lock, statistics_lock; /* one reader of each kind at a time */
+    struct turn saving, summarising; /* one reader of each kind at a time */
 
     /* Set by server_load. */
     struct workers *workers;

@@ -1,5 +1,7 @@
 #include "store/archive.h"
 
+#include "common/message.h"
+
 struct checkpoint *archive_newest(const struct archive *archive)
 {
     return archive->checkpoints.count ? &archive->checkpoints.items[archive->checkpoints.count - 1] : NULL;
@@ -16,6 +18,10 @@ static ps_status decode_head(struct archive *archive, const Stored__Head *head, 
     struct id id;
     if (!head || !id_from_field(head->store_id, &id))
         return ps_fail(err, PS_DAMAGED, "the list of checkpoints is malformed");
+    if (!message_is_all_known(head))
+        return ps_fail(err, PS_MISMATCH,
+                       "store %.300s was written by a newer pserver than " PS_VERSION ". Use that one",
+                       archive->folder.path);
     if (id_compare(&id, &archive->folder.id) != 0)
         return ps_fail(err, PS_DAMAGED, DATA_FILE " belongs to another store than store.json does");
     archive->epochs = (struct epochs){head->epoch, head->oldest_epoch};
@@ -92,7 +98,7 @@ ps_status archive_read_manifest(struct archive *archive, const struct checkpoint
         status = disk_find(&archive->disk, part, &data, err);
         if (!status) status = segment_check(part, data, err);
         if (!status && !array_reserve(&joined, part->bytes)) status = ps_fail_memory(err, "a manifest");
-        if (!status) memcpy(joined.items + joined.count, data, part->bytes);
+        if (!status && part->bytes) memcpy(joined.items + joined.count, data, part->bytes);
         joined.count += part->bytes;
     }
     disk_abort(&archive->disk);

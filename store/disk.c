@@ -24,12 +24,13 @@
 
 /* The head is the one record that nothing else can stand in for, so there are two. */
 static const char head_keys[] = {'A', 'B'};
-enum { SEGMENT_PREFIX = 'S', SEGMENT_KEY_BYTES = 9 };
+enum { SEGMENT_PREFIX = 'S', SEGMENT_KEY_BYTES = 9, DISK_PATH_BYTES = PATH_MAX + 32 };
+enum { FILE_REPLACED = -1 }; /* beside errnos and LMDB's codes */
 
 static uint64_t file_bytes(const struct disk *disk)
 {
     struct stat status;
-    return fstatat(disk->folder->fd, disk->file_name, &status, 0) == 0 ? (uint64_t)status.st_size : 0;
+    return fstat(disk->folder->data, &status) == 0 ? (uint64_t)status.st_size : 0;
 }
 
 static uint64_t free_bytes(const struct disk *disk)
@@ -43,7 +44,12 @@ static ps_status status_of(const struct disk *disk, const char *stage, int rc, p
     if (!rc) return PS_OK;
     if (rc == MDB_INVALID || rc == MDB_CORRUPTED || rc == MDB_PAGE_NOTFOUND || rc == MDB_VERSION_MISMATCH)
         return ps_fail(err, PS_DAMAGED, "%s cannot be read (%s)", disk->file_name, mdb_strerror(rc));
-    /* LMDB reports a full disk as EIO. */
+    if (rc == FILE_REPLACED)
+        return ps_fail(err, PS_IO,
+                       "%.300s/%s was moved, replaced or removed while it was in use. Put it back, or save "
+                       "the model before you stop the server",
+                       disk->folder->path, disk->file_name);
+    if (rc == EIO && free_bytes(disk) < MIB) rc = ENOSPC; /* LMDB has only EIO for a short write. */
     return ps_fail(err, PS_IO, "cannot %s %.300s/%s: %s (%" PRIu64 " MiB are free on its disk)", stage,
                    disk->folder->path, disk->file_name, mdb_strerror(rc), free_bytes(disk) / MIB);
 }
@@ -61,16 +67,35 @@ void disk_close(struct disk *disk)
     disk->env = NULL;
 }
 
+static void path_of(const struct disk *disk, char path[DISK_PATH_BYTES])
+{
+    snprintf(path, DISK_PATH_BYTES, "%s/%s", disk->folder->path, disk->file_name);
+}
+
+/* LMDB opens by path, and creates what it does not find. After the folder has been moved, or the file
+ * removed, that would be a new file or another store's. */
+static int check_identity(const struct disk *disk)
+{
+    char path[DISK_PATH_BYTES];
+    struct stat found, held;
+    path_of(disk, path);
+    bool same = stat(path, &found) == 0 && fstat(disk->folder->data, &held) == 0 &&
+                found.st_dev == held.st_dev && found.st_ino == held.st_ino;
+    return same ? 0 : FILE_REPLACED;
+}
+
 static int open_env(struct disk *disk, unsigned flags)
 {
-    char path[PATH_MAX + 32];
-    snprintf(path, sizeof path, "%s/%s", disk->folder->path, disk->file_name);
-    int rc = mdb_env_create(&disk->env);
+    char path[DISK_PATH_BYTES];
+    path_of(disk, path);
+    int rc = check_identity(disk);
+    if (!rc) rc = mdb_env_create(&disk->env);
     if (rc) return rc;
     rc = mdb_env_set_mapsize(disk->env, round_up(2 * (file_bytes(disk) + MAP_HEADROOM_BYTES), MIB));
     /* MDB_NOLOCK: the folder's lock keeps other processes out. */
     if (!rc) rc = mdb_env_open(disk->env, path, MDB_NOSUBDIR | MDB_NOLOCK | flags, 0600);
     if (rc) disk_close(disk);
+    disk->read_only = flags & MDB_RDONLY;
     return rc;
 }
 
@@ -85,9 +110,9 @@ static bool map_is_short(const struct disk *disk)
 static int begin(struct disk *disk, unsigned flags)
 {
     if (disk->txn) return 0;
-    if (disk->env && map_is_short(disk)) disk_close(disk);
+    if (disk->env && (map_is_short(disk) || disk->read_only != (flags == MDB_RDONLY))) disk_close(disk);
     /* A writer reads only the first page of each segment that it deletes. */
-    int rc = disk->env ? 0 : open_env(disk, flags & MDB_RDONLY ? 0 : MDB_NORDAHEAD);
+    int rc = disk->env ? 0 : open_env(disk, flags ? flags : MDB_NORDAHEAD);
     if (!rc) rc = mdb_txn_begin(disk->env, NULL, flags, &disk->txn);
     if (!rc) rc = mdb_dbi_open(disk->txn, NULL, 0, &disk->dbi);
     if (rc) disk_close(disk);
@@ -100,7 +125,7 @@ static int commit(struct disk *disk)
     int rc = mdb_txn_commit(disk->txn);
     disk->txn = NULL;         /* Even a failed commit frees the transaction, */
     if (rc) disk_close(disk); /* and it may leave the environment unusable. */
-    return rc;
+    return rc ? rc : check_identity(disk);
 }
 
 uint64_t disk_room(struct disk *disk)

@@ -15,6 +15,7 @@ struct disk {
     const struct folder *folder;
     const char *file_name;
     MDB_env *env;
+    bool read_only;
     MDB_txn *txn;
     MDB_dbi dbi;
     uint64_t txn_bytes;

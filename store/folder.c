@@ -27,6 +27,8 @@ static ps_status fail_errno(const struct folder *folder, const char *action, ps_
 static ps_status take_lock(struct folder *folder, ps_error *err)
 {
     folder->lock = openat(folder->fd, LOCK_FILE, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (folder->lock < 0 && (errno == EACCES || errno == EROFS)) /* A backup can still be checked. */
+        folder->lock = openat(folder->fd, LOCK_FILE, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
     if (folder->lock < 0) return fail_errno(folder, "open its lock file", err);
     char holder[17] = "";
     for (int64_t deadline = now_ns() + LOCK_PATIENCE_NS; flock(folder->lock, LOCK_EX | LOCK_NB) != 0;) {
@@ -36,10 +38,10 @@ static ps_status take_lock(struct folder *folder, ps_error *err)
             continue;
         }
         long pid = pread(folder->lock, holder, sizeof holder - 1, 0) > 0 ? strtol(holder, NULL, 10) : 0;
-        return ps_fail(
-            err, PS_IN_USE,
-            "store %.300s is in use by process %ld. Stop that one first, or give another --data_dir",
-            folder->path, pid);
+        return ps_fail(err, PS_IN_USE,
+                       "store %.300s is in use by process %ld. Stop that one first; a second server needs "
+                       "another --data_dir",
+                       folder->path, pid);
     }
     snprintf(holder, sizeof holder, "%-15d\n", (int)getpid());
     file_write_all(folder->lock, holder, strlen(holder)); /* Only for the message above. */
@@ -111,7 +113,7 @@ static ps_status examine(struct folder *folder, ps_error *err)
 
 ps_status folder_open(const char *path, bool may_create, struct folder *folder, ps_error *err)
 {
-    *folder = (struct folder){.fd = -1, .lock = -1};
+    *folder = (struct folder){.fd = -1, .lock = -1, .data = -1};
     folder->fd =
         may_create ? folder_enter(AT_FDCWD, path, 0700, 0) : open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder->fd < 0 && errno == ENOENT && may_create)
@@ -119,6 +121,8 @@ ps_status folder_open(const char *path, bool may_create, struct folder *folder, 
                        "cannot create the store %.300s: the folder above it does not exist. Check that its "
                        "disk is mounted, or create that folder",
                        path);
+    if (folder->fd < 0 && errno == ENOENT)
+        return ps_fail(err, PS_NOT_FOUND, "there is no folder %.300s", path);
     if (folder->fd < 0 || !realpath(path, folder->path))
         return ps_fail(err, PS_IO, "cannot open the store %.300s: %s", path, strerror(errno));
     if (!may_create && !has_store(folder))
@@ -126,7 +130,12 @@ ps_status folder_open(const char *path, bool may_create, struct folder *folder, 
                        "%.300s holds no store: expected " IDENTITY_FILE " and " DATA_FILE " in it",
                        folder->path);
     ps_status status = take_lock(folder, err);
-    return status ? status : examine(folder, err);
+    if (!status) status = examine(folder, err);
+    if (status) return status;
+    folder->data = folder->is_new
+                       ? openat(folder->fd, NEW_DATA_FILE, O_RDONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)
+                       : openat(folder->fd, DATA_FILE, O_RDONLY | O_CLOEXEC);
+    return folder->data >= 0 ? PS_OK : fail_errno(folder, "open " DATA_FILE, err);
 }
 
 ps_status folder_publish(struct folder *folder, ps_error *err)
@@ -146,7 +155,8 @@ ps_status folder_publish(struct folder *folder, ps_error *err)
 
 void folder_close(struct folder *folder)
 {
+    if (folder->data >= 0) close(folder->data);
     if (folder->lock >= 0) close(folder->lock);
     if (folder->fd >= 0) close(folder->fd);
-    folder->fd = folder->lock = -1;
+    folder->fd = folder->lock = folder->data = -1;
 }

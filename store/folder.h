@@ -16,12 +16,13 @@
 struct folder {
     char path[PATH_MAX]; /* absolute */
     int fd, lock;
+    int data;    /* the data file, held so that it can be told from another of its name */
     bool is_new; /* it has no store yet, and `id` is a fresh one */
     struct id id;
 };
 
 /* With `may_create`, a missing last component is made, and a folder with no store is new. Otherwise both are
- * errors. folder_close follows in any case. */
+ * PS_NOT_FOUND. folder_close follows in any case. */
 ps_status folder_open(const char *path, bool may_create, struct folder *folder, ps_error *err);
 /* Makes a finished NEW_DATA_FILE the store. */
 ps_status folder_publish(struct folder *folder, ps_error *err);

@@ -79,6 +79,7 @@ void ledger_enter(struct ledger *ledger, const struct origin *origin, uint64_t s
 {
     struct record *record = (struct record *)ledger_record(ledger, &origin->handle);
     uint64_t sequence = origin->sequence;
+    assert(ledger->records.items);
     if (!record) {
         if (ledger->records.count >= MAX_RECORDS) forget_oldest(ledger);
         size_t at = record_place(ledger, &origin->handle);
@@ -99,6 +100,7 @@ void ledger_enter(struct ledger *ledger, const struct origin *origin, uint64_t s
 
 void ledger_set_blob(struct ledger *ledger, const struct blob *blob)
 {
+    assert(ledger->blobs.items);
     struct blob *kept = &ledger->blobs.items[blob_place(ledger, blob->trainer_id)];
     kept->bytes = blob->bytes;
     if (blob->bytes) memcpy(kept->data, blob->data, blob->bytes);

@@ -1,5 +1,7 @@
 #include "store/manifest.h"
 
+#include "common/message.h"
+
 Stored__Segment segment_to_message(const struct segment *segment)
 {
     Stored__Segment message = STORED__SEGMENT__INIT;
@@ -77,6 +79,7 @@ ps_status manifest_encode(const struct manifest *manifest, struct arena *arena, 
                           ps_error *err)
 {
     Stored__Manifest message = STORED__MANIFEST__INIT;
+    message.has_model = manifest->facts.catalog != NULL;
     message.step = manifest->facts.step;
     message.samples = manifest->facts.samples;
     message.creator = id_to_field(&manifest->facts.creator);
@@ -86,9 +89,13 @@ ps_status manifest_encode(const struct manifest *manifest, struct arena *arena, 
     return ps_fail_memory(err, "a manifest");
 }
 
-static ps_status malformed(const char *part, ps_error *err)
+/* It has passed its checksum, so it is as it was written, and must not be dropped as damaged. */
+static ps_status not_understood(const char *part, ps_error *err)
 {
-    return ps_fail(err, PS_DAMAGED, "its manifest has malformed %s", part);
+    return ps_fail(err, PS_MISMATCH,
+                   "a checkpoint has %s that pserver " PS_VERSION
+                   " does not understand. Use the pserver that wrote it",
+                   part);
 }
 
 static ps_status decode_parameters(const Stored__Manifest *message, struct arena *arena,
@@ -96,6 +103,7 @@ static ps_status decode_parameters(const Stored__Manifest *message, struct arena
 {
     struct entry *entries = arena_array(arena, message->n_parameters, sizeof *entries);
     facts->counters = calloc(message->n_parameters, sizeof *facts->counters);
+    if (!message->n_parameters) return not_understood("parameters", err);
     if (!entries || !facts->counters) return ps_fail_memory(err, "a manifest");
     for (size_t i = 0; i < message->n_parameters; i++) {
         const Stored__Parameter *parameter = message->parameters[i];
@@ -105,7 +113,7 @@ static ps_status decode_parameters(const Stored__Manifest *message, struct arena
         if (entry->spec.dtype != PS_FLOAT32 || parameter->slots > MAX_SLOTS ||
             parameter->slots < optimizer_slots(&entry->spec.optimizer) ||
             parameter->position % sizeof(float) || parameter->position > INT64_MAX)
-            return malformed("parameters", err);
+            return not_understood("parameters", err);
         entry->position = parameter->position;
         entry->slots = parameter->slots;
         facts->counters[i] = (struct counters){parameter->version, parameter->state_steps};
@@ -121,7 +129,7 @@ static ps_status decode_blocks(const Stored__Manifest *message, struct manifest 
     manifest->cell_count = row_count * MAX_PLANES;
     for (size_t i = 0; i < message->n_dense_blocks; i++) {
         const Stored__DenseBlock *block = message->dense_blocks[i];
-        if (block->row >= row_count || block->plane >= MAX_PLANES) return malformed("blocks", err);
+        if (block->row >= row_count || block->plane >= MAX_PLANES) return not_understood("blocks", err);
         manifest->cells[block->row * MAX_PLANES + block->plane] = segment_from_message(block->segment);
     }
     return PS_OK;
@@ -137,13 +145,13 @@ static ps_status decode_ledger(const Stored__Manifest *message, struct ledger *l
                                 .last_step = stored->last_step,
                                 .pushes_applied = stored->pushes_applied};
         if (!id_from_field(stored->handle, &record.handle) || stored->n_window != WINDOW_WORDS)
-            return malformed("retry records", err);
+            return not_understood("retry records", err);
         memcpy(record.window, stored->window, sizeof record.window);
         array_append(&ledger->records, record);
     }
     for (size_t i = 0; i < message->n_blobs; i++) {
         const Stored__Blob *stored = message->blobs[i];
-        if (stored->data.len > PS_MAX_BLOB_BYTES) return malformed("blobs", err);
+        if (stored->data.len > PS_MAX_BLOB_BYTES) return not_understood("blobs", err);
         struct blob blob = {stored->trainer_id, (uint32_t)stored->data.len, stored->data.data};
         ps_status status = ledger_prepare(ledger, &blob, err);
         if (status) return status;
@@ -160,8 +168,10 @@ ps_status manifest_decode(ProtobufCBinaryData data, struct manifest *manifest, p
     const Stored__Manifest *message =
         arena_unpack(&arena, &stored__manifest__descriptor, data.data, data.len);
     ps_status status =
-        message && id_from_field(message->creator, &facts->creator) ? PS_OK : malformed("data", err);
-    if (!status && message->n_parameters) {
+        message && message_is_all_known(message) && id_from_field(message->creator, &facts->creator)
+            ? PS_OK
+            : not_understood("data", err);
+    if (!status && message->has_model) {
         facts->step = message->step;
         facts->samples = message->samples;
         status = decode_parameters(message, &arena, facts, err);

@@ -180,7 +180,9 @@ ps_status resume_go_back(struct archive *archive, uint64_t generation, ps_error 
         array_append(&copy.manifest, chosen->manifest.items[i]);
     for (size_t i = 0; i < chosen->segments.count; i++)
         array_append(&copy.segments, chosen->segments.items[i]);
-    archive_newest(archive)->replaced = true;
+    /* A damaged one is left to age out. */
+    archive_newest(archive)->replaced |=
+        resume_verify(archive, archive_newest(archive), &(ps_error){0}) == PS_OK;
     archive->running = false;
     uint64_t epoch = archive->epochs.current + 1;
     return archive_commit(archive, &copy, (struct epochs){epoch, epoch}, err);

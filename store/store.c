@@ -7,12 +7,14 @@
 #define SAMPLING_BURST_NS (5 * NS_PER_MS)
 /* Pins are let go without the lock, so nobody signals it. */
 #define PIN_POLL_NS (2 * NS_PER_MS)
+#define PINS_AWAITED "a checkpoint or save to free memory (--pin_budget)"
 
 struct store {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a model came, the store thawed, or a push stopped waiting for pins */
     struct block_source *source;
     struct model *model;
+    struct turn building;
     struct plan plan;
     struct epochs epochs;
     _Atomic uint64_t current_epoch; /* to be read without the lock */
@@ -35,6 +37,7 @@ ps_status store_create(struct block_source *source, struct model *model, struct 
     }
     *store = (struct store){.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
                             .changed = PTHREAD_COND_INITIALIZER,
+                            .building = TURN_INIT,
                             .source = source,
                             .model = model,
                             .epochs = epochs,
@@ -173,9 +176,14 @@ ps_status store_declare(struct store *store, const struct declaration *declarati
     struct model *built = NULL;
     ps_status status = declare_locked(store, declaration, &built, waiter, result, err);
     if (status || !result->needs_values || !declaration->values) return status;
-    /* Built without the lock: a large model takes seconds. */
-    status = declaration_build(declaration, store->source, &built, err);
-    if (!status) status = declare_locked(store, declaration, &built, waiter, result, err);
+    /* A large model takes seconds, so it is built without the lock, and by one of the trainers that race. */
+    status =
+        turn_take(&store->building, (struct wait){.waiter = waiter, .what = "another trainer's model"}, err);
+    if (status) return status;
+    status = declare_locked(store, declaration, &built, waiter, result, err);
+    if (!status && result->needs_values) status = declaration_build(declaration, store->source, &built, err);
+    if (built) status = declare_locked(store, declaration, &built, waiter, result, err);
+    turn_end(&store->building);
     model_free(built);
     return status;
 }
@@ -190,6 +198,14 @@ ps_status store_await_model(struct store *store, struct waiter *waiter, ps_error
     return status;
 }
 
+ps_status epochs_refuse(struct epochs epochs, uint64_t stale, const char *outcome, ps_error *err)
+{
+    return ps_fail(err, PS_ROLLED_BACK,
+                   "%s: the model was %s since this client last heard, and is now in epoch %" PRIu64, outcome,
+                   stale ? "reset or restored by an operator" : "taken back to a checkpoint by a crash",
+                   epochs.current);
+}
+
 /* Sets *is_new if there is a push that has yet to be applied. */
 static ps_status check_exchange(struct store *store, const struct exchange *exchange, bool *is_new,
                                 ps_error *err)
@@ -197,12 +213,9 @@ static ps_status check_exchange(struct store *store, const struct exchange *exch
     *is_new = false;
     bool pushes = exchange->push.count, applied = false;
     if (pushes && exchange->origin.epoch < store->epochs.oldest)
-        return ps_fail(err, PS_ROLLED_BACK,
-                       "the push was not applied: the model was %s since this client last heard, and is now "
-                       "in epoch %" PRIu64,
-                       exchange->origin.epoch ? "reset or restored by an operator"
-                                              : "taken back to a checkpoint by a crash",
-                       store->epochs.current);
+        return epochs_refuse(
+            store->epochs, exchange->origin.epoch,
+            exchange->origin.resent ? "the push is not in the model" : "the push was not applied", err);
     ps_status status = check_model(store, err);
     if (!status && pushes)
         status = ledger_look_up(&store->model->facts.ledger, &exchange->origin, &applied, err);
@@ -212,11 +225,25 @@ static ps_status check_exchange(struct store *store, const struct exchange *exch
                                     exchange->pull, err);
 }
 
-ps_status store_preview(struct store *store, const struct exchange *exchange, bool *push_is_new,
+/* A pin holds a whole block, however little of it is wanted. */
+static uint64_t pinned_by(struct tensors pull, const struct catalog *catalog)
+{
+    uint64_t rows = 0, previous = UINT64_MAX;
+    for (size_t i = 0; i < pull.count; i++) {
+        FOR_EACH_SPAN (span, pull.items[i].entry) {
+            rows += span.row != previous;
+            previous = span.row;
+        }
+    }
+    return MIN(rows, catalog->row_count) * BLOCK_BYTES;
+}
+
+ps_status store_preview(struct store *store, const struct exchange *exchange, struct preview *preview,
                         ps_error *err)
 {
     pthread_mutex_lock(&store->lock);
-    ps_status status = check_exchange(store, exchange, push_is_new, err);
+    ps_status status = check_exchange(store, exchange, &preview->push_is_new, err);
+    if (!status) preview->pinned_bytes = pinned_by(exchange->pull, store->model->facts.catalog);
     pthread_mutex_unlock(&store->lock);
     return status;
 }
@@ -308,10 +335,8 @@ static ps_status prepare(struct store *store, const struct exchange *exchange, s
 ps_status store_exchange(struct store *store, const struct exchange *exchange, struct waiter *waiter,
                          slice_list *pulled, struct receipt *receipt, ps_error *err)
 {
-    struct wait pins = {.waiter = waiter,
-                        .what = "a checkpoint or save to free memory (--pin_budget)",
-                        .work_done = &store->work_done,
-                        .poll_ns = PIN_POLL_NS};
+    struct wait pins = {
+        .waiter = waiter, .what = PINS_AWAITED, .work_done = &store->work_done, .poll_ns = PIN_POLL_NS};
     bool is_new = false, blocked = false, was_blocked = false;
     ps_status status = PS_OK;
     pthread_mutex_lock(&store->lock);
@@ -368,19 +393,28 @@ void store_read_blob(struct store *store, struct blob *blob, uint64_t *step)
     pthread_mutex_unlock(&store->lock);
 }
 
-ps_status store_snapshot(struct store *store, enum snapshot_kind kind, uint64_t since,
+ps_status store_snapshot(struct store *store, enum snapshot_kind kind, uint64_t since, struct waiter *waiter,
                          struct snapshot *snapshot, ps_error *err)
 {
     *snapshot = (struct snapshot){0};
+    struct wait wait = {.waiter = waiter, .what = PINS_AWAITED, .work_done = &store->work_done};
+    ps_status status = PS_OK;
     pthread_mutex_lock(&store->lock);
     /* Otherwise a relay of readers could keep a push waiting for ever. */
-    while (store->pushes_awaiting_pins && kind == SNAPSHOT_WEIGHTS)
-        pthread_cond_wait(&store->changed, &store->lock);
-    ps_status status = check_health(store, err);
+    while (store->pushes_awaiting_pins && kind == SNAPSHOT_WEIGHTS && !status)
+        status = wait_on(&wait, &store->changed, &store->lock, err);
+    if (!status) status = check_health(store, err);
     if (!status) status = snapshot_take(snapshot, store->model, kind, since, err);
     snapshot->change = store->change;
     pthread_mutex_unlock(&store->lock);
     return status;
+}
+
+void store_touch(struct store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    store->declared_change = ++store->change;
+    pthread_mutex_unlock(&store->lock);
 }
 
 void store_freeze(struct store *store, bool frozen)

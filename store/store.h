@@ -13,6 +13,9 @@ struct epochs {
     uint64_t oldest; /* pushes from before it are refused: an operator has replaced the model since */
 };
 
+/* The PS_ROLLED_BACK for a request from a `stale` epoch. */
+ps_status epochs_refuse(struct epochs epochs, uint64_t stale, const char *outcome, ps_error *err);
+
 struct store;
 
 /* Takes over `model`, which is NULL for a new store, also on failure. */
@@ -70,8 +73,13 @@ struct receipt {
 /* Slices held with HOLD_REPLY, in the order of their tensors. */
 typedef ARRAY(struct slice) slice_list;
 
+struct preview {
+    bool push_is_new;
+    uint64_t pinned_bytes; /* about what the pull would hold */
+};
+
 /* Checks all but the values, so that a large request that is wrong need not be stored first. */
-ps_status store_preview(struct store *store, const struct exchange *exchange, bool *push_is_new,
+ps_status store_preview(struct store *store, const struct exchange *exchange, struct preview *preview,
                         ps_error *err);
 /* Applies all of the push or none of it, then pins the pull. PS_UNINITIALIZED if there is no model. */
 ps_status store_exchange(struct store *store, const struct exchange *exchange, struct waiter *waiter,
@@ -84,8 +92,10 @@ void store_receipt(struct store *store, const struct id *handle, struct receipt 
 void store_read_blob(struct store *store, struct blob *blob, uint64_t *step);
 
 /* The snapshot is freed by the caller whatever the result. */
-ps_status store_snapshot(struct store *store, enum snapshot_kind kind, uint64_t since,
+ps_status store_snapshot(struct store *store, enum snapshot_kind kind, uint64_t since, struct waiter *waiter,
                          struct snapshot *snapshot, ps_error *err);
+/* Counts as a change, so that no earlier checkpoint is taken to hold the model. */
+void store_touch(struct store *store);
 /* While it is frozen, changes wait. */
 void store_freeze(struct store *store, bool frozen);
 /* Drops the model and moves to the new epochs. */

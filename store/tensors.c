@@ -68,8 +68,10 @@ ps_status tensor_refuse_value(const struct tensor *tensor, const char *action, d
         if (!(fabsf(value) <= limit)) break;
     }
     if (!isfinite(value))
-        return ps_fail(err, PS_BAD_VALUE, "%s '%.200s': element %" PRIu64 " is %s, expected a finite number",
-                       action, tensor->name, at, isnan(value) ? "NaN" : "infinite");
+        return ps_fail(err, PS_BAD_VALUE,
+                       "%s '%.200s': element %" PRIu64 " is %s, expected a finite number%s", action,
+                       tensor->name, at, isnan(value) ? "NaN" : "infinite",
+                       tensor->dtype == PS_FLOAT16 ? ", which in float16 is at most 65504" : "");
     return ps_fail(err, PS_BAD_VALUE,
                    "%s '%.200s': element %" PRIu64 " is %g, expected at most %g in magnitude, past which the "
                    "optimizer overflows",

@@ -204,6 +204,7 @@ static void saves_cannot_leave_the_save_dir(void **state)
     struct tally *tally = TALLY(3);
     const char *yard = scratch_path("yard"), *saves = scratch_path("yard/saves"),
                *outside = scratch_path("yard/outside");
+    assert_int_equal(mkdir(yard, 0700), 0);
     fixture_start(&server, LIST("--save_dir", saves));
     ps_close(tally_join(tally, server.address, NULL));
     assert_true(mkdir(outside, 0700) == 0 && mkdir(text_of("%s/a", saves), 0700) == 0 &&

@@ -240,9 +240,30 @@ static void offline_commands_make_no_store(void **state)
 {
     (void)state;
     assert_contains(run_pserver(EXIT_USAGE, LIST("verify")), "DATA_DIR");
-    assert_contains(run_pserver(1, LIST("verify", scratch_path("absent"))), "No such file");
+    assert_contains(run_pserver(1, LIST("verify", scratch_path("absent"))), "there is no folder");
     assert_contains(run_pserver(1, LIST("restore", "--checkpoint=1", scratch_path("."))), "holds no store");
     assert_true(access(scratch_path("absent"), F_OK) != 0 && access(scratch_path("lock"), F_OK) != 0);
+}
+
+static void a_start_that_fails_makes_no_store_and_says_which_flag_is_wrong(void **state)
+{
+    (void)state;
+    struct fixture running = {0}, server = {0};
+    fixture_start(&running, NULL);
+    const char *const cases[][2] = {
+        {text_of("--http_port=%u", running.port), "Address already in use"},
+        {"--host=localhost:3000", "goes in --port"},
+        {"--save_dir=~/models", "did not expand"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_contains(fixture_refuses_to_start(&server, LIST(cases[i][0]), i ? 2 : 1), cases[i][1]);
+        assert_int_equal(access(server.data_dir, F_OK), -1);
+    }
+    assert_contains(fixture_refuses_to_start(&server, LIST("--save_dir", scratch_path("no/such")), 1),
+                    "last component");
+    assert_contains(fixture_refuses_to_start(&server, LIST("--save_dir=/proc"), 1), "cannot write in");
+    fixture_start(&server, LIST("--data_dir", text_of("%s\r", scratch_path("windows"))));
+    assert_int_equal(access(scratch_path("windows/store.json"), F_OK), 0);
 }
 
 int main(void)
@@ -261,6 +282,7 @@ int main(void)
         TEST(the_first_log_line_says_which_store_and_where_it_stands),
         TEST(verify_lists_the_checkpoints_that_restore_takes),
         TEST(offline_commands_make_no_store),
+        TEST(a_start_that_fails_makes_no_store_and_says_which_flag_is_wrong),
     };
     return cmocka_run_group_tests_name("command line", tests, NULL, NULL);
 }

@@ -147,12 +147,13 @@ static void a_push_carries_its_scale_samples_and_blob(void **state)
     ps_options as_seven = PS_OPTIONS_INIT;
     as_seven.trainer_id = 7;
     ps_client *client = tally_serve(tally, &server, &as_seven), *other = fixture_connect(&server, NULL);
-    const ps_push_options good = {sizeof good, 3, 64, "cursor", 6, false};
+    const ps_push_options good = {sizeof good, false, 3, 64, "cursor", 6};
     const ps_push_options bad[] = {{.size = 0},
                                    {sizeof good, .scale = -1},
+                                   {sizeof good, .scale = 0},
                                    {sizeof good, .scale = NAN},
                                    {sizeof good, .scale = 1e39},
-                                   {sizeof good, .blob_bytes = 1}};
+                                   {sizeof good, .scale = 1, .blob_bytes = 1}};
     for (size_t i = 0; i < COUNT_OF(bad); i++)
         assert_status(ps_push(client, tally->gradients, 1, &bad[i], &err), PS_INVALID, "expected");
     assert_ok(ps_push(client, tally->gradients, 1, &good, &err));

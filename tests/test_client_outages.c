@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/base.h"
@@ -199,6 +200,42 @@ static void a_closed_stderr_and_a_dead_server_raise_no_signal(void **state)
     ps_close(client);
 }
 
+static void later_requests_do_not_put_off_the_deadline_of_the_oldest(void **state)
+{
+    (void)state;
+    struct fixture server = {0};
+    struct tally *tally = TALLY(10);
+    ps_close(tally_serve(tally, &server, NULL));
+    ps_options options = PS_OPTIONS_INIT;
+    options.timeout_ms = 500;
+    ps_client *client = fixture_connect(&server, &options);
+    kill(server.process.pid, SIGSTOP);
+    assert_int_equal(waitpid(server.process.pid, NULL, WUNTRACED), server.process.pid);
+    ps_request *first, *later;
+    assert_ok(ps_start_push(client, tally->gradients, 1, NULL, &first, &err));
+    for (int started = 1; !ps_test(first); started++) {
+        assert_true(started < 200);
+        assert_ok(ps_start_push(client, tally->gradients, 1, NULL, &later, &err));
+        usleep(100000);
+    }
+    assert_status(ps_wait(first, &err), PS_TIMEOUT, "no progress");
+    kill(server.process.pid, SIGCONT);
+    ps_close(client);
+}
+
+static void a_forked_child_does_not_keep_the_parents_connection_open(void **state)
+{
+    (void)state;
+    struct fixture server = {0};
+    ps_client *client = tally_serve(TALLY(10), &server, NULL);
+    pid_t child = fork();
+    if (child == 0) _exit(sleep(120) != 0);
+    ps_close(client);
+    EVENTUALLY(stat_of(&server, "connections") == 0);
+    kill(child, SIGKILL);
+    assert_int_equal(waitpid(child, NULL, 0), child);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -210,6 +247,8 @@ int main(void)
         TEST(another_store_at_the_address_is_refused),
         TEST(after_a_reset_exactly_one_push_is_told),
         TEST(a_closed_stderr_and_a_dead_server_raise_no_signal),
+        TEST(later_requests_do_not_put_off_the_deadline_of_the_oldest),
+        TEST(a_forked_child_does_not_keep_the_parents_connection_open),
     };
     return cmocka_run_group_tests_name("outages", tests, NULL, NULL);
 }

@@ -270,11 +270,12 @@ static void reset(struct trial *trial)
     bool refused = !acknowledged && trial->fault != FAULT_KILL;
     if (refused) {
         heal(trial);
-        check_that_training_goes_on(trial);
+        post_ok(&trial->server, "/checkpoint"); /* Though nothing has changed, the disk may hold the reset. */
+        workload_train(&trial->workload, &trial->server, 5);
     }
     restart(trial);
     if (refused) {
-        assert_int_equal(workload_check(&trial->workload, &trial->server), 5);
+        assert_int_equal(workload_check(&trial->workload, &trial->server), 4);
     } else if (stat_of(&trial->server, "parameters")) {
         assert_false(acknowledged);
         assert_in_range(workload_check(&trial->workload, &trial->server), 2, 4);
@@ -321,7 +322,9 @@ static void shut_down(struct trial *trial)
     restart(trial);
     uint64_t step = workload_check(&trial->workload, &trial->server);
     assert_true(step == 4 || (step == 2 && !acknowledged));
-    if (code == 1) assert_contains(log, text_of("stays at step %d", (int)step));
+    /* A commit that reported failure may have landed all the same. */
+    if (code == 1 && !strstr(log, "steps after 2 may be lost"))
+        assert_contains(log, text_of("steps after %d may", (int)step));
 }
 
 #define FAULT_TEST(name, operation) \

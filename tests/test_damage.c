@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base.h"
+#include "tests/support/tally.h"
 #include "tests/support/workload.h"
 
 enum { STEPS = 6, KEPT = 3, ELEMENTS = 1500 };
@@ -218,6 +219,31 @@ static void a_newer_format_is_refused_and_left_alone(void **state)
     assert_memory_equal(read_file(victim.path, NULL), victim.data, victim.bytes);
 }
 
+static void a_server_whose_store_is_moved_or_removed_writes_to_no_other(void **state)
+{
+    (void)state;
+    struct fixture first = {0}, second = {0};
+    struct tally *tally = TALLY(100000);
+    ps_client *client = tally_serve(tally, &first, NULL);
+    const char *moved = scratch_path("moved");
+    assert_int_equal(rename(first.data_dir, moved), 0);
+    second.data_dir = first.data_dir;
+    ps_close(tally_serve(tally, &second, NULL));
+    fixture_stop(&second);
+    tally_train(tally, client, 3);
+    assert_status(ps_checkpoint(client, &err), PS_IO, "moved, replaced or removed");
+    assert_int_equal(run_program(LIST(built("bin/pserver"), "verify", second.data_dir), NULL, NULL), 0);
+
+    assert_true(rename(second.data_dir, scratch_path("second")) == 0 && rename(moved, first.data_dir) == 0);
+    assert_ok(ps_checkpoint(client, &err));
+    assert_int_equal(unlink(text_of("%s/data.mdb", first.data_dir)), 0);
+    tally_train(tally, client, 1);
+    assert_status(ps_checkpoint(client, &err), PS_IO, "moved, replaced or removed");
+    assert_int_equal(http_request(&first, "GET", "/readyz", NULL, NULL).status, 503);
+    assert_int_equal(access(text_of("%s/data.mdb", first.data_dir), F_OK), -1);
+    ps_close(client);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -229,6 +255,7 @@ int main(void)
         TEST(a_missing_or_empty_file_is_never_taken_for_a_new_store),
         TEST(a_data_file_from_another_store_is_refused),
         TEST(a_newer_format_is_refused_and_left_alone),
+        TEST(a_server_whose_store_is_moved_or_removed_writes_to_no_other),
     };
     return cmocka_run_group_tests_name("damage", tests, NULL, NULL);
 }

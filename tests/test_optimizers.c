@@ -61,7 +61,7 @@ static void a_hundred_steps_follow_the_formulas_of_pytorch(void **state)
 {
     (void)state;
     enum { RULES = COUNT_OF(optimizers), COUNT = 101 };
-    static const double scales[] = {0, 0.25, 3};
+    static const double scales[] = {1, 0.25, 3};
     static struct element expected[RULES][COUNT];
     ps_parameter parameters[RULES];
     uint64_t seed = 1;
@@ -87,8 +87,7 @@ static void a_hundred_steps_follow_the_formulas_of_pytorch(void **state)
             gradients[count++] = (ps_gradient){parameters[r].name, gradient, COUNT, PS_FLOAT32};
             steps_of[r]++;
             for (size_t i = 0; i < COUNT; i++)
-                reference_step(&optimizers[r], steps_of[r], (options.scale ? options.scale : 1) * gradient[i],
-                               &expected[r][i]);
+                reference_step(&optimizers[r], steps_of[r], options.scale * gradient[i], &expected[r][i]);
         }
         assert_ok(ps_push(client, gradients, count, &options, &err));
     }

@@ -98,7 +98,7 @@ static void blocking_calls_take_their_turn_and_only_values_stay_in_use(void **st
     ps_client *client = tally_serve(tally, &server, NULL);
     char name[] = "p0", blob[] = "kept";
     ps_gradient gradient = {name, tally->gradients->values, tally->total, PS_FLOAT32};
-    ps_push_options options = {sizeof options, .blob = blob, .blob_bytes = sizeof blob};
+    ps_push_options options = {sizeof options, .scale = 1, .blob = blob, .blob_bytes = sizeof blob};
     ps_request *push;
     crew_freeze(&server.process);
     assert_ok(ps_start_push(client, &gradient, 1, &options, &push, &err));
@@ -221,6 +221,20 @@ static void a_reset_refuses_every_push_that_was_started_before_it_was_known(void
     ps_close(client);
 }
 
+static void an_empty_tensor_may_end_a_request_that_fills_the_staging_area(void **state)
+{
+    (void)state;
+    struct fixture server = {0};
+    struct tally *tally = TALLY(4 << 20, 0);
+    ps_client *client = tally_serve(tally, &server, NULL);
+    ps_request *requests[6];
+    for (size_t i = 0; i < COUNT_OF(requests); i++)
+        assert_ok(ps_start_push(client, tally->gradients, 2, NULL, &requests[i], &err));
+    for (size_t i = 0; i < COUNT_OF(requests); i++) assert_ok(ps_wait(requests[i], &err));
+    assert_int_equal(tally_read(tally, client), COUNT_OF(requests));
+    ps_close(client);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -234,6 +248,7 @@ int main(void)
         TEST(a_restart_in_the_middle_doubles_nothing_and_counts_what_it_lost),
         TEST(threads_may_start_test_and_wait_on_one_client),
         TEST(a_reset_refuses_every_push_that_was_started_before_it_was_known),
+        TEST(an_empty_tensor_may_end_a_request_that_fills_the_staging_area),
     };
     return cmocka_run_group_tests_name("pipelining", tests, NULL, NULL);
 }

@@ -375,7 +375,7 @@ static ps_status push_from(ps_client *client, uint64_t offset, ps_error *err)
     struct frame frame = {.kind = FRAME_EXCHANGE,
                           .flags = FLAG_SHARED,
                           .sequence = 100,
-                          .epoch = session->epoch,
+                          .epoch = session->history.told_epoch,
                           .payload_bytes = sizeof offset};
     const void *control;
     offset += STAGING_BYTES;

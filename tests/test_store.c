@@ -109,7 +109,7 @@ static void start_reading(struct bench *bench, struct reader *reader, bool as_sn
     struct tensor all[PARAMETERS];
     for (size_t i = 0; i < PARAMETERS; i++) all[i] = tensor_of(bench, i, NULL);
     if (as_snapshot)
-        assert_ok(store_snapshot(bench->store, SNAPSHOT_WEIGHTS, 0, &reader->snapshot, &err));
+        assert_ok(store_snapshot(bench->store, SNAPSHOT_WEIGHTS, 0, NULL, &reader->snapshot, &err));
     else
         assert_ok(store_exchange(bench->store, &(struct exchange){.pull = {all, PARAMETERS}}, NULL,
                                  &reader->slices, &(struct receipt){0}, &err));

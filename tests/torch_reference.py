@@ -44,8 +44,8 @@ class Optimizer(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
         ("rule", c_int),
-        *((name, c_double) for name in SETTINGS),
         ("nesterov", c_bool),
+        *((name, c_double) for name in SETTINGS),
     )
 
 
@@ -90,7 +90,7 @@ def parameter_of(name, weights, optimizer):
     native = Optimizer(
         ctypes.sizeof(Optimizer),
         RULES[type(optimizer)],
-        *(settings.get(key, 0) for key in [*SETTINGS, "nesterov"]),
+        *(settings.get(key, 0) for key in ["nesterov", *SETTINGS]),
     )
     shape = (ctypes.c_uint64 * weights.dim())(*weights.shape)
     return Parameter(

@@ -176,7 +176,7 @@ ps_status stream_read_frame(struct stream *stream, uint64_t control_limit, struc
     return copy ? stream_read(stream, copy, bytes, err) : ps_fail_memory(err, "a control message");
 }
 
-static ps_status make_room(struct stream *stream, size_t bytes, ps_error *err)
+ps_status stream_make_room(struct stream *stream, size_t bytes, ps_error *err)
 {
     bool fits = stream->part_count < STREAM_PARTS && stream->out_end + bytes <= STREAM_BUFFER_BYTES;
     return fits ? PS_OK : stream_flush(stream, err);
@@ -191,16 +191,10 @@ static void add_part(struct stream *stream, const void *data, size_t bytes)
         stream->parts[stream->part_count++] = (struct part){(void *)data, bytes, 0};
 }
 
-size_t stream_room(const struct stream *stream)
-{
-    size_t left = STREAM_BUFFER_BYTES - stream->out_end;
-    return left >= DIRECT_BYTES ? left : STREAM_BUFFER_BYTES;
-}
-
 ps_status stream_reserve(struct stream *stream, size_t bytes, void **room, ps_error *err)
 {
     assert(bytes <= STREAM_BUFFER_BYTES);
-    ps_status status = make_room(stream, bytes, err);
+    ps_status status = stream_make_room(stream, bytes, err);
     if (status) return status;
     *room = stream->out + stream->out_end;
     stream->out_end += bytes;
@@ -212,7 +206,7 @@ ps_status stream_write(struct stream *stream, const void *data, size_t bytes, bo
 {
     void *room;
     ps_status status =
-        bytes < DIRECT_BYTES ? stream_reserve(stream, bytes, &room, err) : make_room(stream, 0, err);
+        bytes < DIRECT_BYTES ? stream_reserve(stream, bytes, &room, err) : stream_make_room(stream, 0, err);
     if (status) return status;
     if (bytes < DIRECT_BYTES) {
         memcpy(room, data, bytes);

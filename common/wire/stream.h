@@ -42,10 +42,10 @@ ps_status stream_read(struct stream *stream, void *data, uint64_t bytes, ps_erro
 ps_status stream_read_frame(struct stream *stream, uint64_t control_limit, struct arena *arena,
                             struct frame *frame, const void **control, ps_error *err);
 
+/* Flushes unless `bytes` more can be copied in without a flush. */
+ps_status stream_make_room(struct stream *stream, size_t bytes, ps_error *err);
 /* Points at room for `bytes`, at most STREAM_BUFFER_BYTES, which the caller fills before its next call. */
 ps_status stream_reserve(struct stream *stream, size_t bytes, void **room, ps_error *err);
-/* The most that is worth reserving at once: what is left of the buffer, or all of it if little is. */
-size_t stream_room(const struct stream *stream);
 /* Small writes are copied. Large ones are not: *lent is set, and `data` must last until a flush. */
 ps_status stream_write(struct stream *stream, const void *data, size_t bytes, bool *lent, ps_error *err);
 /* Writes a header and its control message, which may be NULL. */

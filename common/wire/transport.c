@@ -67,9 +67,11 @@ bool transport_peer_is_gone(const struct transport *transport)
 
 void transport_close(struct transport *transport)
 {
-    if (transport->fd >= 0 && transport->type->release) transport->type->release(transport);
-    if (transport->fd >= 0) close(transport->fd);
-    *transport = (struct transport){.fd = -1};
+    struct transport closing = *transport;
+    *transport =
+        (struct transport){.fd = -1}; /* First, so that a fork never finds a number that is closed. */
+    if (closing.fd >= 0 && closing.type->release) closing.type->release(&closing);
+    if (closing.fd >= 0) close(closing.fd);
 }
 
 bool sleep_on(int fd, short events, int wake_fd, int64_t at_most_ns)

@@ -48,7 +48,7 @@ static enum fault fault_for(enum kind kind, int fd)
     int left = fault ? --faults->calls_left : 1;
     if (left > 0 || (left < 0 && fault == FAULT_FAIL_ONCE)) return FAULT_NONE;
     if (fault == FAULT_KILL) raise(SIGKILL);
-    return fault;
+    return left < 0 && fault == FAULT_FAIL_HARD ? FAULT_FAIL_LATER : fault;
 }
 
 #define INTERCEPT(type, name, kind, parameters, ...)                      \

@@ -10,6 +10,7 @@ enum fault {
     FAULT_NONE,
     FAULT_KILL,       /* SIGKILL instead of the call */
     FAULT_FAIL_ONCE,  /* the call takes effect and yet fails, as when the page cache cannot be written out */
+    FAULT_FAIL_HARD,  /* the same, and then as below */
     FAULT_FAIL_LATER, /* this call and all later ones do nothing, as on a full disk */
 };
 

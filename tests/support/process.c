@@ -155,6 +155,8 @@ int scratch_set_up(void **state)
     /* No test may meet the user's own settings or store. */
     unsetenv("PSERVER_TOKEN");
     unsetenv("PSERVER_TIMEOUT");
+    unsetenv("RANK");
+    unsetenv("SLURM_PROCID");
     return setenv("XDG_STATE_HOME", scratch_path("state"), 1);
 }
 
