@@ -55,8 +55,8 @@ static void stalled_pulls_of_small_tensors_hold_no_blocks_outside_the_budget(voi
 {
     (void)state;
     need_plain_memory();
-    enum { LAYERS = 100, READERS = 8, REQUESTS = 150 };
-    for (size_t bias = 256; bias <= 512; bias *= 2) { /* A reply that is copied, and one that is reserved. */
+    enum { LAYERS = 100, READERS = 16, REQUESTS = 150 };
+    for (size_t bias = 300; bias <= 3000; bias *= 10) { /* A reply that is copied, and one that is reserved. */
         size_t sizes[2 * LAYERS];
         for (size_t i = 0; i < COUNT_OF(sizes); i++) sizes[i] = i % 2 ? bias : 65536 - bias;
         struct fixture server = {0};
@@ -75,7 +75,7 @@ static void stalled_pulls_of_small_tensors_hold_no_blocks_outside_the_budget(voi
             tally_train(tally, client, 1);
         }
         assert_true(resident_mib(&server) <=
-                    3 * 25 + 32 + (long)stat_of(&server, "memory.request_bytes") / (long)MIB);
+                    2 * 25 + 32 + (long)stat_of(&server, "memory.request_bytes") / (long)MIB);
         for (size_t k = 0; k < READERS; k++) close(readers[k]);
         ps_close(client);
     }
