@@ -33,6 +33,7 @@ struct call {
     part_list out, in;
     ARRAY(uint64_t) places; /* for each tensor, its place in shared memory or NOT_SHARED */
     struct extent staged;   /* the part of the staging area that it has; none if there are no bytes */
+    uint64_t ends_at_byte;  /* of all that the pipeline has sent, once it is sent; it may be a little more */
     uint64_t reply_bytes;
     uint8_t reply_padding[FRAME_ALIGNMENT];
 

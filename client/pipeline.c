@@ -15,6 +15,7 @@ enum { MAX_PARTS = 256 };
  */
 #define DUPLEX_SEND_BYTES (256 * KIB)
 #define STAGED_AHEAD_BYTES (8 * MIB)
+#define SENT_AHEAD_BYTES (4 * MIB)
 #define FIRST_BACKOFF_NS (5 * NS_PER_MS)
 #define LONGEST_BACKOFF_NS (250 * NS_PER_MS)
 /* How often a call may lose a connection and still get a whole deadline afresh. */
@@ -165,12 +166,14 @@ static ssize_t send_parts(struct pipeline *pipeline, const struct iovec *parts, 
     struct transport *transport = &pipeline->session.stream.transport;
     ssize_t sent = transport->type->send(transport, parts, count);
     if (sent < 0) note_break(pipeline, errno);
+    if (sent > 0) pipeline->bytes_sent += (uint64_t)sent;
     return sent;
 }
 
 static void finish_sending(struct pipeline *pipeline)
 {
     pipeline->sending->delivered = true;
+    pipeline->sending->ends_at_byte = pipeline->bytes_sent;
     start_sending(pipeline, pipeline->sending->next);
 }
 
@@ -225,8 +228,17 @@ static size_t keep_at_most(struct iovec *parts, size_t count, size_t bytes)
     return kept;
 }
 
+/* The server reads one request at a time. More than keeps it busy would only fill the kernel's buffers, until
+ * they dropped packets. */
+static bool is_far_ahead(const struct pipeline *pipeline)
+{
+    const struct call *oldest = pipeline->in_flight.first;
+    return pipeline->sending != oldest && pipeline->bytes_sent - oldest->ends_at_byte >= SENT_AHEAD_BYTES;
+}
+
 static bool send_some(struct pipeline *pipeline)
 {
+    if (is_far_ahead(pipeline)) return false;
     if (!pipeline->unsent.part && !begin_sending(pipeline)) return false;
     if (pipeline->sending->narrows) return send_narrowed(pipeline);
     struct iovec parts[MAX_PARTS];
@@ -423,7 +435,8 @@ void pipeline_wait(struct pipeline *pipeline, int wake_fd)
     int64_t left = pipeline->stalled_since_ns + timeout_ns(pipeline) - now_ns();
     if (left > 0) {
         struct transport *transport = &pipeline->session.stream.transport;
-        transport->type->sleep(transport, pipeline->unsent.part ? POLLIN | POLLOUT : POLLIN, wake_fd, left);
+        bool sends = pipeline->unsent.part && !is_far_ahead(pipeline);
+        transport->type->sleep(transport, sends ? POLLIN | POLLOUT : POLLIN, wake_fd, left);
         return;
     }
     ps_error err;

@@ -20,6 +20,7 @@ struct pipeline {
     struct call_queue finished;  /* for the owner to take */
 
     struct call *sending; /* NULL if all have been sent */
+    uint64_t bytes_sent;
     struct cursor unsent; /* zeroed until it has been laid out */
     /* A call that narrows is sent through the stream's buffer, a run at a time. */
     struct iovec narrowed;

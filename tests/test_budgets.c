@@ -56,7 +56,8 @@ static void stalled_pulls_of_small_tensors_hold_no_blocks_outside_the_budget(voi
     (void)state;
     need_plain_memory();
     enum { LAYERS = 100, READERS = 16, REQUESTS = 150 };
-    for (size_t bias = 300; bias <= 3000; bias *= 10) { /* A reply that is copied, and one that is reserved. */
+    for (size_t bias = 300; bias <= 3000;
+         bias *= 10) { /* A reply that is copied, and one that is reserved. */
         size_t sizes[2 * LAYERS];
         for (size_t i = 0; i < COUNT_OF(sizes); i++) sizes[i] = i % 2 ? bias : 65536 - bias;
         struct fixture server = {0};
