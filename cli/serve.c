@@ -176,7 +176,7 @@ static void tune_process(void)
     }
     /* LMDB mallocs every block that it writes: reusing that memory saves a page fault for each 4 KiB. */
     mallopt(M_MMAP_THRESHOLD, (int)MIB);
-    mallopt(M_TRIM_THRESHOLD, (int)(24 * MIB));
+    mallopt(M_TRIM_THRESHOLD, (int)(12 * MIB));
     mallopt(M_ARENA_MAX, 1); /* Each arena would keep that much, and small requests do not call malloc. */
 }
 

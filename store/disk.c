@@ -13,12 +13,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 #include <xxhash.h>
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h> /* The same functions, in AVX2 or AVX-512. */
+#endif
 
 #include "common/base.h"
 #include "store/audit.h"
 
-/* LMDB holds a transaction's values in memory until it commits. */
-#define TXN_BYTES (16 * MIB)
+/* LMDB holds a transaction's values in memory until it commits, and this many are still in the cache then. */
+#define TXN_BYTES (8 * MIB)
 /* More than a transaction can add to the file. */
 #define MAP_HEADROOM_BYTES (256 * MIB)
 
