@@ -196,7 +196,7 @@ double ceiling_measure(enum ceiling ceiling, size_t bytes, double seconds)
     return median;
 }
 
-double ceiling_write(const char *folder, size_t bytes)
+static double time_write(const char *folder, size_t bytes)
 {
     enum { RUN = 8 << 20, SOURCE = 12 * RUN };
     char path[PATH_MAX], *source = memory_map(SOURCE);
@@ -213,4 +213,13 @@ double ceiling_write(const char *folder, size_t bytes)
     unlink(path);
     memory_unmap(source, SOURCE);
     return failure ? 0 : seconds;
+}
+
+/* The best, because a write into memory and disk blocks that a virtual machine has not yet used is far
+ * slower. */
+double ceiling_write(const char *folder, size_t bytes)
+{
+    double best = time_write(folder, bytes);
+    for (int again = 0; again < 2; again++) best = fmin(best, time_write(folder, bytes));
+    return best;
 }

@@ -13,5 +13,5 @@ enum ceiling {
 
 /* Runs steps of `bytes` for about `seconds`. */
 double ceiling_measure(enum ceiling ceiling, size_t bytes, double seconds);
-/* Writes a new file of `bytes` in the folder, and syncs it. */
+/* Writes a new file of `bytes` in the folder, and syncs it: the best of three. */
 double ceiling_write(const char *folder, size_t bytes);
