@@ -69,11 +69,12 @@ static ps_status admit(struct listener *listener, struct peer *peer, ps_error *e
         return ps_fail(err, PS_UNAVAILABLE, "the server has %d connections, which is its limit",
                        MAX_CONNECTIONS);
     pthread_mutex_lock(&listener->lock);
+    ++*connections; /* Before its thread can answer anyone. */
     int failure = pthread_create(&peer->thread, &listener->attributes, peer_main, peer);
-    if (!failure) {
+    if (failure)
+        --*connections;
+    else
         LIST_INSERT_HEAD(&listener->peers, peer, link);
-        ++*connections;
-    }
     pthread_mutex_unlock(&listener->lock);
     return failure ? ps_fail(err, PS_UNAVAILABLE, "the server cannot start a thread: %s", strerror(failure))
                    : PS_OK;

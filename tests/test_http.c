@@ -74,6 +74,7 @@ static void stats_checkpoint_and_reset_tell_what_happened(void **state)
     ps_client *client = tally_serve(tally, &server, NULL);
     tally_train(tally, client, 3);
     assert_int_equal(tally_read(tally, client), 3);
+    EVENTUALLY(stat_of(&server, "connections") == 1); /* once the one that it began on has closed */
     const struct {
         const char *path;
         double value;

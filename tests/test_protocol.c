@@ -270,7 +270,7 @@ static void work_around_stalled_peers(bool sending)
     int second = stall(&scene, sending);
     assert_ok(ps_checkpoint(scene.client, &err));
     assert_int_equal(stat_of(&scene.server, "checkpoint.steps_not_durable"), 0);
-    assert_int_equal(stat_of(&scene.server, "connections"), 2);
+    EVENTUALLY(stat_of(&scene.server, "connections") == 2);
     fixture_stop(&scene.server);
     ps_close(scene.client);
     close(first);
@@ -316,7 +316,7 @@ static void hundreds_of_connections_are_served_at_once(void **state)
     struct raw_bytes push = raw_exchange(scene.tally, epoch_of(&scene.server), true, false);
     int fds[PEERS];
     for (size_t i = 0; i < PEERS; i++) fds[i] = dial(&scene.server, true);
-    assert_int_equal(stat_of(&scene.server, "connections"), PEERS + 1);
+    EVENTUALLY(stat_of(&scene.server, "connections") == PEERS + 1);
     for (size_t i = 0; i < PEERS; i++) raw_send(fds[i], push);
     for (size_t i = 0; i < PEERS; i++) {
         raw_receive(fds[i], FRAME_REPLY, &wire__receipt__descriptor, NULL);
