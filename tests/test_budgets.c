@@ -23,9 +23,11 @@ static long resident_mib(const struct fixture *server)
     return strtol(line + strlen("RssAnon:"), NULL, 10) / 1024;
 }
 
+enum { RACERS = 8 };
+
 struct race {
     struct tally *tally;
-    ps_client *clients[8];
+    ps_client *clients[RACERS];
 };
 
 static ps_status initialise(void *context, size_t number, ps_error *err)
@@ -44,9 +46,9 @@ static void racing_trainers_leave_one_model_in_memory(void **state)
     ps_optimizer adam = ps_adam(0.1);
     race.tally->parameters[0].optimizer = &adam;
     fixture_start(&server, NULL);
-    for (size_t i = 0; i < COUNT_OF(race.clients); i++) race.clients[i] = fixture_connect(&server, NULL);
-    crew_finish(crew_start(COUNT_OF(race.clients), initialise, &race));
-    for (size_t i = 0; i < COUNT_OF(race.clients); i++) ps_close(race.clients[i]);
+    for (size_t i = 0; i < RACERS; i++) race.clients[i] = fixture_connect(&server, NULL);
+    crew_finish(crew_start(RACERS, initialise, &race));
+    for (size_t i = 0; i < RACERS; i++) ps_close(race.clients[i]);
     EVENTUALLY(resident_mib(&server) <= MODEL_MIB * 105 / 100 + 32);
 }
 

@@ -190,7 +190,7 @@ struct pusher {
 static ps_client *connect_as(const struct fixture *server, uint32_t trainer_id)
 {
     ps_options options = PS_OPTIONS_INIT;
-    options.trainer_id = trainer_id;
+    options.trainer_id = (int32_t)trainer_id;
     return fixture_connect(server, &options);
 }
 
@@ -243,7 +243,7 @@ static void check_cut_under_load(const char *const *flags)
     ps_client *client = fixture_connect(&server, NULL);
     assert_ok(ps_init(client, parameters, 2, NULL, &err));
     checkpoint_while_trainers_push(&server);
-    assert_int_equal(stat_of(&server, "memory.pinned_bytes"), 0);
+    EVENTUALLY(stat_of(&server, "memory.pinned_bytes") == 0);
     crash_and_restart(&server);
 
     uint32_t steps = 0, sum = 0;

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "client/history.h"
-#include "common/base.h"
 #include "tests/support/tally.h"
 
 static void ignore_line(void *context, const char *line)
@@ -36,13 +35,13 @@ static void every_push_started_before_the_caller_hears_is_refused(void **state)
         tally_train(tally, client, 3);
         if (!by_crash) json_decref(http_json(&server, "POST", "/reset", NULL));
         crash(tally, &server);
-        ps_request *requests[3];
-        for (size_t i = 0; i < COUNT_OF(requests); i++) {
+        enum { PUSHES = 3 };
+        ps_request *requests[PUSHES];
+        for (size_t i = 0; i < PUSHES; i++) {
             assert_ok(ps_start_push(client, tally->gradients, 1, NULL, &requests[i], &err));
             EVENTUALLY(ps_test(requests[i]));
         }
-        for (size_t i = 0; i < COUNT_OF(requests); i++)
-            assert_status(ps_wait(requests[i], &err), PS_ROLLED_BACK, "");
+        for (size_t i = 0; i < PUSHES; i++) assert_status(ps_wait(requests[i], &err), PS_ROLLED_BACK, "");
         tally_train(tally, client, 1);
         assert_int_equal(tally_read(tally, client), 1);
         ps_close(client);

@@ -227,11 +227,12 @@ static void an_empty_tensor_may_end_a_request_that_fills_the_staging_area(void *
     struct fixture server = {0};
     struct tally *tally = TALLY(4 << 20, 0);
     ps_client *client = tally_serve(tally, &server, NULL);
-    ps_request *requests[6];
-    for (size_t i = 0; i < COUNT_OF(requests); i++)
+    enum { PUSHES = 6 };
+    ps_request *requests[PUSHES];
+    for (size_t i = 0; i < PUSHES; i++)
         assert_ok(ps_start_push(client, tally->gradients, 2, NULL, &requests[i], &err));
-    for (size_t i = 0; i < COUNT_OF(requests); i++) assert_ok(ps_wait(requests[i], &err));
-    assert_int_equal(tally_read(tally, client), COUNT_OF(requests));
+    for (size_t i = 0; i < PUSHES; i++) assert_ok(ps_wait(requests[i], &err));
+    assert_int_equal(tally_read(tally, client), PUSHES);
     ps_close(client);
 }
 

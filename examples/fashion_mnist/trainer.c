@@ -65,7 +65,7 @@ static void log_line(void *context, const char *line)
 static void connect_to_server(struct trainer *trainer)
 {
     ps_options options = PS_OPTIONS_INIT;
-    options.trainer_id = trainer->flags->trainer_id;
+    options.trainer_id = (int32_t)trainer->flags->trainer_id;
     options.rewinds = true;
     options.log = log_line;
     options.log_context = trainer;
