@@ -18,9 +18,9 @@ void call_begin(struct call *call, const struct call_type *type, const char *act
     call->frame = (struct frame){.kind = type->kind};
     call->head.count = call->sent.count = call->expected.count = call->tensor_bytes = 0;
     call->out.count = call->in.count = call->places.count = 0;
-    call->narrows = call->laid_out = call->names_heap = call->pushes = call->delivered = call->acknowledged =
-        false;
-    call->mirrored = false;
+    call->narrows = call->mirrored = false;
+    call->laid_out = call->names_heap = false;
+    call->pushes = call->delivered = call->acknowledged = false;
     call->staged.bytes = 0;
     call->error.code = PS_OK;
     atomic_store_explicit(&call->done, false, memory_order_relaxed);

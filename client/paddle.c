@@ -28,6 +28,16 @@ struct handle {
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 static ARRAY(struct handle *) table;
 
+static void lock_table(void)
+{
+    pthread_mutex_lock(&table_lock);
+}
+
+static void unlock_table(void)
+{
+    pthread_mutex_unlock(&table_lock);
+}
+
 static void forget_declared(struct handle *handle)
 {
     array_free(&handle->declared);
@@ -37,9 +47,9 @@ static void forget_declared(struct handle *handle)
 
 static void let_go(struct handle *handle)
 {
-    pthread_mutex_lock(&table_lock);
+    lock_table();
     bool last = --handle->references == 0;
-    pthread_mutex_unlock(&table_lock);
+    unlock_table();
     if (!last) return;
     ps_close(handle->client);
     forget_declared(handle);
@@ -50,25 +60,15 @@ static void let_go(struct handle *handle)
 /* With `remove`, the table's own reference passes to the caller. */
 static struct handle *look_up(paddle_pserver_client number, bool remove, const char *function)
 {
-    pthread_mutex_lock(&table_lock);
+    lock_table();
     struct handle *handle = number >= 0 && (size_t)number < table.count ? table.items[number] : NULL;
     if (handle && remove) table.items[number] = NULL;
     if (handle && !remove) handle->references++;
-    pthread_mutex_unlock(&table_lock);
+    unlock_table();
     if (!handle)
         log_limited("%s: got handle %d, expected an open one from paddle_new_pserver_client", function,
                     number);
     return handle;
-}
-
-static void lock_table(void)
-{
-    pthread_mutex_lock(&table_lock);
-}
-
-static void unlock_table(void)
-{
-    pthread_mutex_unlock(&table_lock);
 }
 
 /* A thread that held a handle's lock, perhaps while it waited for the server, is not in the child. */
@@ -91,7 +91,7 @@ static paddle_pserver_client add_handle(const char *address, bool selected, bool
     struct handle *handle = malloc(sizeof *handle);
     char *copy = strdup(address ? address : "");
     paddle_pserver_client number = PSERVER_ERROR;
-    pthread_mutex_lock(&table_lock);
+    lock_table();
     if (handle && copy && table.count < INT_MAX && array_reserve(&table, 1)) {
         *handle = (struct handle){.address = copy,
                                   .selected = selected,
@@ -102,7 +102,7 @@ static paddle_pserver_client add_handle(const char *address, bool selected, bool
         number = (int)table.count;
         array_append(&table, handle);
     }
-    pthread_mutex_unlock(&table_lock);
+    unlock_table();
     if (number != PSERVER_ERROR) return number;
     log_line("paddle_new_pserver_client: out of memory");
     free(handle);

@@ -116,7 +116,8 @@ static const char *outcome_of(const struct call *call)
                            : "; the push was not applied";
 }
 
-void pipeline_fail(struct pipeline *pipeline, const ps_error *cause)
+/* Finishes every call with this error, and drops the connection. */
+static void fail_all(struct pipeline *pipeline, const ps_error *cause)
 {
     ps_error kept = *cause;
     hang_up(pipeline);
@@ -151,7 +152,7 @@ static void reconnect(struct pipeline *pipeline)
     if (status == PS_UNAVAILABLE || status == PS_TIMEOUT) {
         pipeline->outage_cause = cause;
     } else if (status) {
-        pipeline_fail(pipeline, &cause);
+        fail_all(pipeline, &cause);
     } else {
         for (struct call *call = pipeline->in_flight.first; call; call = call->next)
             call->sent_after_step = MIN(call->sent_after_step, session->history.step);
@@ -354,7 +355,7 @@ static void digest(struct pipeline *pipeline)
         if (pipeline->stage == AWAITING_PAYLOAD)
             take_payload(pipeline);
         else if ((pipeline->stage == AWAITING_HEADER ? take_header : take_control)(pipeline, &err))
-            pipeline_fail(pipeline, &err);
+            fail_all(pipeline, &err);
     }
 }
 
@@ -422,7 +423,7 @@ static void wait_out_outage(struct pipeline *pipeline, int wake_fd)
     ps_error err;
     error_set(&err, PS_TIMEOUT, "out of reach for %.1f s: %s", to_seconds(now - pipeline->outage_since_ns),
               pipeline->outage_cause.text);
-    pipeline_fail(pipeline, &err);
+    fail_all(pipeline, &err);
 }
 
 void pipeline_wait(struct pipeline *pipeline, int wake_fd)
@@ -443,7 +444,7 @@ void pipeline_wait(struct pipeline *pipeline, int wake_fd)
     error_set(&err, PS_TIMEOUT, "no progress for %.1f s while waiting for %s",
               to_seconds(timeout_ns(pipeline)),
               pipeline->waiting_for[0] ? pipeline->waiting_for : "its answer");
-    pipeline_fail(pipeline, &err);
+    fail_all(pipeline, &err);
 }
 
 void pipeline_forget_calls(struct pipeline *pipeline)

@@ -49,5 +49,3 @@ bool pipeline_spin(struct pipeline *pipeline);
 void pipeline_wait(struct pipeline *pipeline, int wake_fd);
 /* Back to how it began, but for its session. */
 void pipeline_forget_calls(struct pipeline *pipeline);
-/* Finishes every call with this error, and drops the connection. */
-void pipeline_fail(struct pipeline *pipeline, const ps_error *cause);
